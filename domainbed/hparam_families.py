@@ -1,0 +1,64 @@
+"""The hyperparameters that every run has, and those that each family of datasets adds."""
+
+from domainbed.hparams import HParam, choice, log_uniform, whole
+
+_DROPOUT = HParam(0.0, choice(0.0, 0.1, 0.5), at_least=0, below=1)
+
+COMMON = {
+    "data_augmentation": HParam(True),
+    "class_balanced": HParam(False),
+    "nonlinear_classifier": HParam(False),
+    "resnet18": HParam(False),
+    "resnet50_augmix": HParam(True),
+    "resnet_dropout": _DROPOUT,
+    "freeze_bn": HParam(False),
+    "dinov2": HParam(False),
+    "vit": HParam(False),
+    "vit_attn_tune": HParam(False),
+    "vit_dropout": _DROPOUT,
+    "lars": HParam(False),
+    "linear_steps": HParam(500, at_least=-1),
+    "backbone": HParam(""),
+    "backbone_weights": HParam(""),
+    "optimizer": HParam("adam", options=("adam", "adamw", "sgd")),
+    "adam_beta1": HParam(0.9, at_least=0, below=1),
+    "adam_beta2": HParam(0.999, at_least=0, below=1),
+    "sgd_momentum": HParam(0.9, at_least=0, below=1),
+    "sgd_nesterov": HParam(True),
+    "lr_drop_at": HParam(""),
+    "lr_drop_factor": HParam(0.1, above=0),
+}
+
+_WEIGHT_DECAY_DRAW = log_uniform(-6, -2)
+
+FAMILIES = {
+    "small_images": {
+        "lr": HParam(1e-3, log_uniform(-4.5, -2.5), at_least=0),
+        "weight_decay": HParam(0.0, at_least=0),
+        "batch_size": HParam(64, whole(log_uniform(3, 9, base=2)), at_least=1),
+    },
+    "large_images": {
+        "lr": HParam(5e-5, log_uniform(-5, -3.5), at_least=0),
+        "weight_decay": HParam(0.0, _WEIGHT_DECAY_DRAW, at_least=0),
+        "batch_size": HParam(32, whole(log_uniform(3, 5.5, base=2)), at_least=1),
+    },
+    # The defaults are Lu et al.'s protocol; the search ranges are ours.
+    "sensors": {
+        "lr": HParam(1e-2, log_uniform(-3.5, -1.8), at_least=0),
+        "weight_decay": HParam(5e-4, _WEIGHT_DECAY_DRAW, at_least=0),
+        "batch_size": HParam(32, whole(log_uniform(4, 6, base=2)), at_least=1),
+        "adam_beta1": HParam(0.5, at_least=0, below=1),
+        "adam_beta2": HParam(0.9, at_least=0, below=1),
+        "sensor_kernel": HParam(9, at_least=1),
+        "standardize": HParam(True),
+    },
+    "tables": {
+        "lr": HParam(1e-3, log_uniform(-4, -2), at_least=0),
+        "weight_decay": HParam(0.0, _WEIGHT_DECAY_DRAW, at_least=0),
+        "batch_size": HParam(64, whole(log_uniform(4, 8, base=2)), at_least=1),
+        "mlp_width": HParam(256, whole(log_uniform(6, 9, base=2)), at_least=1),
+        "mlp_depth": HParam(3, choice(3, 4, 5), at_least=2),
+        "mlp_dropout": _DROPOUT,
+        "standardize": HParam(True),
+    },
+}

@@ -1,0 +1,131 @@
+"""Declaring hyperparameters: a default, a draw for random search, and the values that make sense."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+from domainbed.errors import DomainBedError
+from domainbed.seeds import seed_hash
+
+if TYPE_CHECKING:
+    from numpy.random import RandomState
+
+__all__ = ["DatasetTraits", "HParam", "choice", "log_uniform", "uniform", "whole"]
+
+HParams = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Draw:
+    sample: Callable[[RandomState], Any]
+    text: str
+
+    def __call__(self, random: RandomState) -> Any:
+        return self.sample(random)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def uniform(low: float, high: float) -> _Draw:
+    return _Draw(lambda random: random.uniform(low, high), f"U({low}, {high})")
+
+
+def log_uniform(low: float, high: float, base: float = 10) -> _Draw:
+    """`base` to a power drawn uniformly between `low` and `high`."""
+    return _Draw(lambda random: base ** random.uniform(low, high), f"{base}^U({low}, {high})")
+
+
+def choice(*values: Any) -> _Draw:
+    return _Draw(lambda random: values[random.choice(len(values))], f"one of {json.dumps(values)}")
+
+
+def whole(draw: Callable[[RandomState], float]) -> _Draw:
+    """The draw with its fraction cut off."""
+    return _Draw(lambda random: int(draw(random)), f"int({draw})")
+
+
+@dataclass(frozen=True)
+class HParam:
+    """A hyperparameter. Without `draw` it keeps its default in a random search.
+
+    Values that a user gives must have the default's type, lie within `at_least`, `above`, `at_most` and
+    `below`, and be among `options`, as far as those are set.
+    """
+
+    default: Any
+    draw: Callable[[RandomState], Any] | None = None
+    _: KW_ONLY
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    options: tuple[Any, ...] | None = None
+
+    def value(self, name: str, seed: int | None) -> Any:
+        """The default if `seed` is None, else a draw that no other hyperparameter influences."""
+        if seed is None or self.draw is None:
+            return self.default
+        import numpy as np
+
+        drawn = self.draw(np.random.RandomState(seed_hash(seed, name)))
+        return drawn.item() if isinstance(drawn, np.generic) else drawn
+
+    def checked(self, name: str, value: Any) -> Any:
+        """`value` as this hyperparameter's type, or an error that says what it must be."""
+        wanted = self._unmet_requirement(name, value)
+        if wanted:
+            raise DomainBedError(f"hyperparameter {name} must be {wanted}, not {json.dumps(value)}.")
+        return int(value) if self._is_whole(name) else value
+
+    def _is_whole(self, name: str) -> bool:
+        return type(self.default) is int and type(self.value(name, seed=0)) is int
+
+    def _unmet_requirement(self, name: str, value: Any) -> str | None:
+        if self.options is not None:
+            allowed = value in self.options and isinstance(value, bool) == isinstance(self.default, bool)
+            return None if allowed else f"one of {json.dumps(self.options)}"
+        if isinstance(self.default, bool):
+            # DomainBed commands switch options with 0 and 1 too.
+            return None if value in (True, False) else "true or false, without quotes"
+        if isinstance(self.default, str):
+            return None if isinstance(value, str) else "a string"
+        if not isinstance(self.default, int | float):
+            return None
+        if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+            return "a finite number, without quotes"
+        if self._is_whole(name) and value != int(value):
+            return "a whole number"
+        if self.at_least is not None and value < self.at_least:
+            return f"at least {self.at_least}"
+        if self.above is not None and value <= self.above:
+            return f"above {self.above}"
+        if self.at_most is not None and value > self.at_most:
+            return f"at most {self.at_most}"
+        if self.below is not None and value >= self.below:
+            return f"below {self.below}"
+        return None
+
+
+@dataclass(frozen=True)
+class DatasetTraits:
+    """What an `HPARAMS` entry that is a function is given. It returns an `HParam`, or None to declare none."""
+
+    name: str
+    family: str
+    hparams: Mapping[str, HParam]  # the common ones, the family's and the dataset's own
+
+
+def declared_on(cls: type, dataset: DatasetTraits) -> dict[str, HParam]:
+    """The `HPARAMS` of a class and of its parents, the subclass winning. A plain value is a constant."""
+    merged = {}
+    for ancestor in reversed(cls.__mro__):
+        for name, entry in vars(ancestor).get("HPARAMS", {}).items():
+            if callable(entry) and (entry := entry(dataset)) is None:
+                continue
+            merged[name] = entry if isinstance(entry, HParam) else HParam(entry)
+    return merged

@@ -1,0 +1,123 @@
+"""Importing users' files: from `--plugins`, DOMAINBED_PLUGINS and the `domainbed.plugins` entry points."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from domainbed.errors import DomainBedError, warn
+
+__all__ = ["load_plugins"]
+
+_RENAMED = "_domainbed_plugin_"
+_loaded: dict[str, ModuleType] = {}
+
+
+def load_plugins(files_or_modules: Iterable[str | os.PathLike[str]] = ()) -> list[ModuleType]:
+    """Import the given plugins and those of the environment, each once, and return their modules."""
+    listed = [entry for entry in os.environ.get("DOMAINBED_PLUGINS", "").split(os.pathsep) if entry]
+    modules = [_load(os.fspath(plugin)) for plugin in (*listed, *files_or_modules)]
+    distinct = list(dict.fromkeys([*_installed_plugins(), *modules]))
+    names = [public_module_name(module.__name__) for module in distinct]
+    for name in names:
+        if names.count(name) > 1:
+            raise DomainBedError(f"two plugin files are called {name}.py: rename one.")
+    return distinct
+
+
+def is_file(plugin: str) -> bool:
+    return plugin.endswith(".py") or os.sep in plugin or "/" in plugin
+
+
+def fingerprints(modules: Iterable[ModuleType]) -> dict[str, str]:
+    """The SHA-256 of each plugin's source, by module name."""
+    return {
+        public_module_name(module.__name__): hashlib.sha256(Path(file).read_bytes()).hexdigest()
+        for module in modules
+        if (file := getattr(module, "__file__", None)) and os.path.isfile(file)
+    }
+
+
+def public_module_name(module_name: str) -> str:
+    return module_name.removeprefix(_RENAMED)
+
+
+def defined_classes() -> Iterator[type]:
+    """The classes that the loaded plugins define themselves."""
+    for module in _loaded.values():
+        for value in vars(module).values():
+            if isinstance(value, type) and value.__module__ == module.__name__:
+                yield value
+
+
+@functools.cache
+def _installed_plugins() -> list[ModuleType]:
+    from importlib.metadata import entry_points
+
+    modules = []
+    for entry_point in entry_points(group="domainbed.plugins"):
+        try:
+            modules.append(_load(entry_point.module))
+        except DomainBedError as error:
+            warn(f"skipping an installed plugin: {error}")
+    return modules
+
+
+def _load(plugin: str) -> ModuleType:
+    if is_file(plugin) and not os.path.isfile(plugin):
+        raise DomainBedError(f"plugin file {plugin} does not exist.")
+    try:
+        module = _import_file(Path(plugin).resolve()) if is_file(plugin) else _import_module(plugin)
+    except Exception as error:
+        raise DomainBedError(
+            f"plugin {plugin} cannot be imported{_line_of(error)}: {type(error).__name__}: {error}"
+        ) from error
+    _loaded[public_module_name(module.__name__)] = module
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    # `python -m` looks in the working directory and a console script does not; both must find the plugin.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    for name in (path.stem, _RENAMED + path.stem):
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file and Path(file).resolve() == path:
+            return sys.modules[name]
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the plugin's own imports of its neighbours
+        importlib.invalidate_caches()
+    name = path.stem if _import_would_find(path) else _RENAMED + path.stem
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _import_would_find(path: Path) -> bool:
+    """False for a file called `random.py`, say, which must not shadow the real module."""
+    if path.stem in sys.modules or not path.stem.isidentifier():
+        return False
+    spec = importlib.util.find_spec(path.stem)
+    return spec is not None and spec.origin is not None and Path(spec.origin).resolve() == path
+
+
+def _line_of(error: Exception) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    return f" ({Path(frames[0].filename).name}, line {frames[0].lineno})" if frames else ""

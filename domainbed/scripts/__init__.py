@@ -1,0 +1,1 @@
+"""One module per command, each with `main(argv)`, which returns the exit status."""

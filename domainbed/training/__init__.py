@@ -1,0 +1,1 @@
+"""One training loop for every algorithm. Its public entry is `domainbed.train`."""
