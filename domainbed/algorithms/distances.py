@@ -1,0 +1,67 @@
+"""Distances between batches of features. Each is averaged over all pairs of batches in one computation."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from domainbed.algorithms.precision import widened, without_autocast
+
+GAMMAS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
+
+
+def coral_distance(x: Tensor, y: Tensor) -> Tensor:
+    """The mean squared difference of the means, plus that of the unbiased covariances."""
+    return mean_pairwise_coral([x, y])
+
+
+def mean_pairwise_coral(features: Sequence[Tensor]) -> Tensor:
+    """`coral_distance` averaged over pairs of batches; 0 for a lone batch. One row has no covariance."""
+    features = [widened(z) for z in features]
+    count, width = len(features), features[0].shape[1]
+    means = torch.stack([z.mean(0) for z in features])
+    # Each batch's covariance is root.T @ root.
+    roots = [(z - mean) * max(len(z) - 1, 1) ** -0.5 for z, mean in zip(features, means)]
+    with without_autocast(means):
+        if width > sum(map(len, roots)):
+            # The inner product of two covariances is the squared norm of their block of the Gram matrix.
+            rows = torch.cat(roots)
+            covariance_gaps = _sum_over_pairs((rows @ rows.T).square(), [len(root) for root in roots])
+        else:
+            covariance_gaps = _squared_gaps(torch.stack([root.T @ root for root in roots]))
+    return (_squared_gaps(means) / width + covariance_gaps / width**2) / _pairs(count)
+
+
+def mmd_distance(x: Tensor, y: Tensor, gammas: Sequence[float] = GAMMAS) -> Tensor:
+    """The biased squared maximum mean discrepancy under a sum of kernels exp(-γ‖x - y‖²)."""
+    return mean_pairwise_mmd([x, y], gammas)
+
+
+def mean_pairwise_mmd(features: Sequence[Tensor], gammas: Sequence[float] = GAMMAS) -> Tensor:
+    """`mmd_distance` averaged over pairs of batches; 0 for a lone batch."""
+    rows = widened(torch.cat(list(features)))
+    # Centring changes no distance, and leaves less to cancel below.
+    rows = rows - rows.detach().mean(0)
+    with without_autocast(rows):
+        gram = rows @ rows.T
+    norms = gram.diagonal()
+    squared_distances = (norms[:, None] + norms - 2 * gram).clamp_min(0)
+    kernel = torch.stack([torch.exp(-gamma * squared_distances) for gamma in gammas]).sum(0)
+    sizes = [len(z) for z in features]
+    shares = torch.cat([rows.new_full((size,), 1 / size) for size in sizes])
+    return _sum_over_pairs(kernel * shares[:, None] * shares, sizes) / _pairs(len(sizes))
+
+
+def _pairs(count: int) -> int:
+    return max(count * (count - 1) // 2, 1)
+
+
+def _squared_gaps(points: Tensor) -> Tensor:
+    """Σ over i < j of ‖points[i] - points[j]‖²."""
+    return len(points) * (points - points.mean(0)).square().sum()
+
+
+def _sum_over_pairs(matrix: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Σ over i < j of S_ii + S_jj - 2·S_ij, where S_ij is the sum of block (i, j) of a symmetric matrix."""
+    owner = torch.cat([matrix.new_full((size,), batch) for batch, size in enumerate(sizes)])
+    return (matrix * torch.where(owner[:, None] == owner, len(sizes) - 1, -1)).sum()
