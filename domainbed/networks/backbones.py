@@ -1,0 +1,156 @@
+"""Pretrained image models, without their heads: which one the hyperparameters name, and its weights.
+
+Weights are never substituted. Those that cannot be had are an error.
+"""
+
+import contextlib
+import contextvars
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from domainbed.errors import DomainBedError, suggestion
+from domainbed.hparams import HParams
+from domainbed.networks.weight_files import SUFFIXES, load_weights, one_line
+
+TORCHVISION = "torchvision:"
+_REPOSITORY_PREFIXES = (
+    "hf-hub:",
+    "hf_hub:",
+    "local-dir:",
+)  # timm reads their architecture from a config file
+
+_skip_weights = contextvars.ContextVar("skip_weights", default=False)
+
+
+@contextlib.contextmanager
+def pretrained_weights_skipped(skip: bool = True) -> Iterator[None]:
+    """Build backbones with random weights, for a caller that is about to load all of its own."""
+    token = _skip_weights.set(skip or _skip_weights.get())
+    try:
+        yield
+    finally:
+        _skip_weights.reset(token)
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str  # timm's name, or torchvision's after TORCHVISION
+    download: bool
+    file: Path | None
+
+
+def choose_backbone(hparams: HParams, default: str) -> Backbone:
+    """Reads no file, so that a saved model can be rebuilt where its initial weights are absent."""
+    name, weights = hparams.get("backbone") or default, hparams.get("backbone_weights") or ""
+    if _is_file(name):
+        if weights:
+            raise DomainBedError(
+                f"backbone is the weights file {name}, and backbone_weights is set too: "
+                "give backbone the architecture's name."
+            )
+        name, weights = _architecture_in(Path(name)) or default, name
+    if weights.lower() == "none" or _skip_weights.get():
+        return Backbone(name, download=False, file=None)
+    return Backbone(name, download=not weights, file=Path(weights).expanduser() if weights else None)
+
+
+def build_backbone(backbone: Backbone, channels: int, size: Sequence[int] | None = None) -> Any:
+    """The model, from images to pooled features. `size` refits one that was made for a fixed image size."""
+    from_torchvision = backbone.name.startswith(TORCHVISION)
+    model = _torchvision_model(backbone) if from_torchvision else _timm_model(backbone, size)
+    config = getattr(model, "pretrained_cfg", {"first_conv": "conv1", "classifier": "fc"})
+    if backbone.file is not None:
+        load_weights(model, backbone.file, backbone.name, heads=_names(config.get("classifier")))
+    if channels != 3:
+        _repeat_rgb_filters(model, _names(config.get("first_conv")), channels, backbone.name)
+    return model
+
+
+def _is_file(name: str) -> bool:
+    return not name.startswith(_REPOSITORY_PREFIXES) and (name.endswith(SUFFIXES) or Path(name).name != name)
+
+
+def _architecture_in(file: Path) -> str | None:
+    """The timm architecture that begins the file's name or its folder's, as in resnet50-0676ba61.pth."""
+    import timm
+
+    for name in (file.name, file.parent.name):
+        for end in reversed([separator.start() for separator in re.finditer(r"[-_]|$", name.split(".")[0])]):
+            if timm.is_model(name[:end]):
+                return name[:end]
+    return None
+
+
+def _names(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _torchvision_model(backbone: Backbone) -> nn.Module:
+    from torchvision import models
+
+    name = backbone.name.removeprefix(TORCHVISION)
+    if name not in models.list_models(models.resnet):
+        known = ", ".join(models.list_models(models.resnet))
+        raise DomainBedError(f"unknown backbone {backbone.name!r}: after {TORCHVISION} comes one of {known}.")
+    with _explaining_failure(backbone):
+        model = models.get_model(name, weights="IMAGENET1K_V1" if backbone.download else None)
+    model.num_features, model.fc = model.fc.in_features, nn.Identity()
+    return model
+
+
+def _timm_model(backbone: Backbone, size: Sequence[int] | None) -> nn.Module:
+    import timm
+
+    options: dict[str, Any] = {}
+    if not backbone.name.startswith(_REPOSITORY_PREFIXES):
+        _check_timm_name(backbone)
+        config = timm.get_pretrained_cfg(backbone.name)
+        if size is not None and config is not None and config.fixed_input_size:
+            options["img_size"] = tuple(size)
+    with _explaining_failure(backbone):
+        return timm.create_model(backbone.name, pretrained=backbone.download, num_classes=0, **options)
+
+
+def _check_timm_name(backbone: Backbone) -> None:
+    import timm
+
+    architecture, _, tag = backbone.name.partition(".")
+    if not timm.is_model(architecture):
+        raise DomainBedError(
+            f"unknown backbone {backbone.name!r}.{suggestion(architecture, timm.list_models())} "
+            "Give a name from timm.list_models(), or the path of a weights file."
+        )
+    published = timm.list_pretrained(f"{architecture}.*")
+    if tag and backbone.name not in timm.list_models(f"{architecture}.*", include_tags=True):
+        raise DomainBedError(
+            f"timm has no weights called {backbone.name}; it has {', '.join(published) or 'none'}."
+        )
+
+
+@contextlib.contextmanager
+def _explaining_failure(backbone: Backbone) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub, urllib, safetensors and torch each raise their own kinds
+        if not backbone.download:
+            raise DomainBedError(f"backbone {backbone.name} cannot be built: {one_line(error)}.") from error
+        raise DomainBedError(
+            f"cannot get the pretrained weights of {backbone.name} ({one_line(error)}). Fetch them on a machine "
+            """with internet and pass --hparams '{"backbone_weights": "FILE"}', name another "backbone", """
+            'or set "backbone_weights": "none" to train from random weights.'
+        ) from error
+
+
+def _repeat_rgb_filters(model: nn.Module, first_layers: Sequence[str], channels: int, name: str) -> None:
+    layers: list[Any] = [model.get_submodule(layer) for layer in first_layers]
+    if not layers or any(getattr(layer, "in_channels", None) != 3 for layer in layers):
+        raise DomainBedError(f"backbone {name} takes only 3 channels, not {channels}: choose another.")
+    for layer in layers:
+        layer.weight = nn.Parameter(layer.weight.detach()[:, torch.arange(channels) % 3].contiguous())
+        layer.in_channels = channels

@@ -1,0 +1,64 @@
+"""DINOv2 (Oquab et al., 2023) as a featurizer."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from domainbed.errors import DomainBedError
+from domainbed.hparams import HParams
+from domainbed.networks.backbones import build_backbone, choose_backbone
+
+_PATCH = 14
+_BLOCKS_READ = 4
+
+
+class DinoV2(nn.Module):
+    """The class tokens of the last four blocks and the last block's mean patch token, then dropout."""
+
+    def __init__(self, input_shape: Sequence[int], hparams: HParams) -> None:
+        super().__init__()
+        backbone = choose_backbone(hparams, default="vit_base_patch14_dinov2.lvd142m")
+        if not re.fullmatch(r"vit_[a-z]+_patch14_dinov2(\..+)?", backbone.name):
+            raise DomainBedError(
+                f"with vit and dinov2, backbone must be like vit_small_patch14_dinov2, not {backbone.name}: "
+                "drop those two to use another model."
+            )
+        if min(input_shape[1:]) < _PATCH:
+            raise DomainBedError(f"DINOv2 needs images of at least {_PATCH}×{_PATCH}: raise image_size.")
+        self.hparams = hparams
+        self.network = build_backbone(backbone, input_shape[0])
+        # Only pretraining uses it, but DomainBed's checkpoints hold it.
+        self.network.register_buffer("mask_token", torch.zeros(1, self.network.embed_dim))
+        self.n_outputs = (_BLOCKS_READ + 1) * self.network.embed_dim
+        self.dropout = nn.Dropout(hparams.get("vit_dropout", 0.0))
+        self.activation: nn.Module = nn.Identity()
+        if hparams.get("vit_attn_tune"):
+            for name, parameter in self.network.named_parameters():
+                parameter.requires_grad_(".attn." in name)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self._embed(x)
+        for block in self.network.blocks[:-_BLOCKS_READ]:
+            tokens = block(tokens)
+        features = []
+        for block in self.network.blocks[-_BLOCKS_READ:]:
+            tokens = block(tokens)
+            features.append(self.network.norm(tokens[:, 0]))
+        features.append(self.network.norm(tokens[:, 1:]).mean(1))
+        return self.activation(self.dropout(torch.cat(features, 1)))
+
+    def _embed(self, x: Tensor) -> Tensor:
+        patches = self.network.patch_embed.proj(x)
+        table = self.network.pos_embed
+        side = math.isqrt(table.shape[1] - 1)
+        positions = table[:, 1:].transpose(1, 2).unflatten(2, (side, side))
+        if patches.shape[2:] != positions.shape[2:]:
+            # The authors' resampling, with its tenth of a patch to spare. timm's own gives other features.
+            scales = [(count + 0.1) / side for count in patches.shape[2:]]
+            positions = F.interpolate(positions, scale_factor=scales, mode="bicubic")
+        class_token = (self.network.cls_token + table[:, :1]).expand(len(x), -1, -1)
+        return torch.cat([class_token, (patches + positions).flatten(2).transpose(1, 2)], 1)

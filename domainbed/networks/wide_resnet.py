@@ -1,0 +1,49 @@
+"""The featurizer of 32×32 images: a pre-activation wide ResNet (Zagoruyko and Komodakis, 2016)."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class _Block(nn.Module):
+    def __init__(self, narrow: int, wide: int, stride: int, dropout: float) -> None:
+        super().__init__()
+        self.bn1 = nn.BatchNorm2d(narrow)
+        self.conv1 = nn.Conv2d(narrow, wide, 3, padding=1)
+        self.dropout = nn.Dropout(dropout)
+        self.bn2 = nn.BatchNorm2d(wide)
+        self.conv2 = nn.Conv2d(wide, wide, 3, stride, padding=1)
+        keeps_shape = narrow == wide and stride == 1
+        self.shortcut = nn.Sequential() if keeps_shape else nn.Sequential(nn.Conv2d(narrow, wide, 1, stride))
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.dropout(self.conv1(F.relu(self.bn1(x))))
+        return self.conv2(F.relu(self.bn2(hidden))) + self.shortcut(x)
+
+
+class Wide_ResNet(nn.Module):
+    def __init__(
+        self, input_shape: Sequence[int], depth: int, widen_factor: int, dropout_rate: float
+    ) -> None:
+        super().__init__()
+        blocks, remainder = divmod(depth - 4, 6)
+        if remainder or blocks < 1:
+            raise ValueError(f"a wide ResNet's depth must be 10, 16, 22, ..., not {depth}")
+
+        def stage(narrow: int, wide: int, stride: int) -> nn.Sequential:
+            first = _Block(narrow, wide, stride, dropout_rate)
+            return nn.Sequential(first, *(_Block(wide, wide, 1, dropout_rate) for _ in range(blocks - 1)))
+
+        width = 16 * widen_factor
+        self.n_outputs = 4 * width
+        self.conv1 = nn.Conv2d(input_shape[0], 16, 3, padding=1)
+        self.layer1 = stage(16, width, stride=1)
+        self.layer2 = stage(width, 2 * width, stride=2)
+        self.layer3 = stage(2 * width, 4 * width, stride=2)
+        self.bn1 = nn.BatchNorm2d(self.n_outputs, momentum=0.9)
+        self.activation: nn.Module = nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = self.layer3(self.layer2(self.layer1(self.conv1(x))))
+        return self.activation(F.relu(self.bn1(maps)).mean((2, 3)))
