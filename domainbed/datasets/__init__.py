@@ -1,0 +1,56 @@
+"""Datasets by name. Importing this package imports no library that only some datasets need."""
+
+from pathlib import Path
+from typing import Any
+
+from domainbed import catalog
+from domainbed.datasets.base import REGISTRY, MultipleDomainDataset
+from domainbed.datasets.debug import Debug, Debug28, Debug224
+from domainbed.datasets.locations import Root
+from domainbed.datasets.prepared import prepared_class, prepared_names
+from domainbed.datasets.simulated import SimulatedWearable
+from domainbed.errors import UnknownNameError
+from domainbed.registry import qualified_name
+
+__all__ = [
+    "DATASETS",
+    "Debug",
+    "Debug28",
+    "Debug224",
+    "MultipleDomainDataset",
+    "SimulatedWearable",
+    "find_dataset",
+    "get_dataset_class",
+    "num_environments",
+]
+
+DATASETS = list(catalog.DATASETS)
+
+
+def get_dataset_class(dataset_name: str) -> Any:
+    """The built-in or plugin class of that name, or one that was assigned to this module under it."""
+    return find_dataset(dataset_name, None)
+
+
+def num_environments(dataset_name: str) -> int:
+    return len(get_dataset_class(dataset_name).ENVIRONMENTS)
+
+
+def find_dataset(name: str, data_dir: Root) -> Any:
+    """As `get_dataset_class`, and failing that, what `domainbed prepare` made in `data_dir`."""
+    assigned = globals().get(name)
+    if isinstance(assigned, type) and hasattr(assigned, "ENVIRONMENTS") and not _is_plugin(assigned, name):
+        return assigned
+    try:
+        return REGISTRY.get(name, [*DATASETS, *prepared_names(data_dir)])
+    except UnknownNameError:
+        if data_dir is not None and name in prepared_names(data_dir):
+            return prepared_class(Path(data_dir, name))
+        raise
+
+
+def _is_plugin(cls: type, name: str) -> bool:
+    """Whether `cls` is here only by having been defined. Its name may be shared, which the registry reports."""
+    if name != cls.__name__ or REGISTRY.built_in(name):
+        return False
+    return any(qualified_name(other) == qualified_name(cls) for other in REGISTRY.plugins().values())

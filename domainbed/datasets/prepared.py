@@ -1,0 +1,78 @@
+"""Datasets read from a store."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from domainbed.datasets.base import MultipleDomainDataset
+from domainbed.datasets.environment import ArrayEnvironment, WindowEnvironment
+from domainbed.datasets.locations import Root, data_folder, missing
+from domainbed.datasets.store import Store, is_store
+from domainbed.hparams import HParams
+
+
+class PreparedDataset(MultipleDomainDataset, register=False):
+    """The windows, rows or arrays of the store `FOLDER` in the data folder."""
+
+    FOLDER: str
+
+    def __init__(self, root: Root, test_envs: Sequence[int], hparams: HParams) -> None:
+        super().__init__()
+        folder = data_folder(root, self) / self.FOLDER
+        if not is_store(folder):
+            raise missing(self, root, folder)
+        store = Store.open(folder)
+        self.datasets = [_environment(store, index) for index in range(len(store.environments))]
+        self.input_shape = store.input_shape
+        self.num_classes = len(store.class_names)
+        self.class_names = store.class_names
+        self.channel_names = store.channel_names
+        self.preprocessing = store.preprocessing
+        self.data_fingerprint = store.fingerprint
+
+
+def prepared_names(data_dir: Root) -> list[str]:
+    """The stores in a data folder."""
+    if data_dir is None or not os.path.isdir(data_dir):
+        return []
+    return sorted(name for name in os.listdir(data_dir) if name[0] != "." and is_store(Path(data_dir, name)))
+
+
+def prepared_class(folder: Path) -> type[MultipleDomainDataset]:
+    """The dataset class of what `prepare` wrote to `folder`."""
+    store = Store.open(folder)
+    parent: type = PreparedDataset
+    if store.kind == "images":
+        from domainbed.datasets.image_folder import PreparedImages
+
+        parent = PreparedImages
+    attributes = {
+        "__doc__": f"Prepared {store.kind}.",
+        "FOLDER": folder.name,
+        "ENVIRONMENTS": store.environments,
+        "FAMILY": _family(store),
+        "HPARAMS": store.hparams,
+    }
+    return type(folder.name, (parent,), attributes, register=False)
+
+
+def _family(store: Store) -> str:
+    match store.input_shape:
+        case (_,):
+            return "tables"
+        case (_, _) | (_, 1, _):
+            return "sensors"
+        case (_, 28, 28) | (_, 32, 32):
+            return "small_images"
+    return "large_images"
+
+
+def _environment(store: Store, index: int) -> ArrayEnvironment:
+    recordings = store.recordings(index)
+    return (WindowEnvironment if store.kind == "windows" else ArrayEnvironment)(
+        torch.from_numpy(store.inputs(index)),
+        torch.from_numpy(store.labels(index)),
+        None if recordings is None else torch.from_numpy(recordings),
+    )

@@ -1,0 +1,231 @@
+"""The on-disk format of prepared datasets, shared by the sensor benchmarks and `prepare`.
+
+A store is a folder with `dataset.json` and, per environment, flat little-endian files: `STEM.inputs`
+(float32) or, for images, `STEM.files` (a JSON string a line); `STEM.labels` and `STEM.recordings` (int64).
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from domainbed import atomic
+from domainbed.datasets.staging import install, staging_folder
+from domainbed.errors import DomainBedError
+
+FORMAT_VERSION = 1
+DESCRIPTION = "dataset.json"
+KINDS = ("windows", "table", "arrays", "images")
+_FLOAT, _INTEGER = np.dtype("<f4"), np.dtype("<i8")
+_CHUNK = 1 << 20
+
+
+def is_store(folder: str | os.PathLike[str]) -> bool:
+    return (Path(folder) / DESCRIPTION).is_file()
+
+
+@dataclass(frozen=True)
+class Store:
+    """A prepared dataset, opened for reading. Its arrays are memory-mapped, and writing to them is private."""
+
+    folder: Path
+    kind: str
+    environments: list[str]
+    stems: list[str]
+    sizes: list[int]
+    example_shape: list[int]  # as stored: (time, channel) for windows, empty for images
+    has_recordings: bool
+    class_names: list[str]
+    channel_names: list[str] | None
+    preprocessing: dict[str, Any]
+    hparams: dict[str, Any]
+    fingerprint: str
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> Self:
+        path = Path(folder) / DESCRIPTION
+        try:
+            description = json.loads(path.read_bytes())
+            if (version := description.pop("format_version")) > FORMAT_VERSION:
+                raise DomainBedError(
+                    f"{path} has format {version}, and this version of domainbed reads up to "
+                    f"{FORMAT_VERSION}: upgrade domainbed."
+                )
+            return cls(Path(folder), **description)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DomainBedError(f"{path} does not describe a prepared dataset: prepare it again.") from error
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of an example as a network gets it."""
+        if self.kind == "windows":
+            time, channels = self.example_shape
+            return (channels, 1, time)
+        return tuple(self.example_shape)
+
+    def inputs(self, environment: int) -> np.ndarray:
+        return self._map(environment, "inputs", _FLOAT, self.example_shape)
+
+    def labels(self, environment: int) -> np.ndarray:
+        return self._map(environment, "labels", _INTEGER)
+
+    def recordings(self, environment: int) -> np.ndarray | None:
+        return self._map(environment, "recordings", _INTEGER) if self.has_recordings else None
+
+    def files(self, environment: int) -> list[str]:
+        lines = (self.folder / f"{self.stems[environment]}.files").read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+    def _map(self, environment: int, part: str, dtype: np.dtype, example: Sequence[int] = ()) -> np.ndarray:
+        path = self.folder / f"{self.stems[environment]}.{part}"
+        shape = (self.sizes[environment], *example)
+        if not path.is_file() or path.stat().st_size != np.prod(shape) * dtype.itemsize:
+            raise DomainBedError(
+                f"{path} is missing or cut short: delete {self.folder} and prepare it again."
+            )
+        return np.asarray(np.memmap(path, dtype, mode="c", shape=shape))
+
+
+class StoreWriter:
+    """Streams examples to disk in any order. Nothing appears at `folder` until `finish`."""
+
+    def __init__(self, folder: str | os.PathLike[str], kind: str, *, overwrite: bool = False) -> None:
+        if kind not in KINDS:
+            raise ValueError(f"kind must be one of {KINDS}, not {kind!r}")
+        self.counts: dict[str, Counter[str]] = {}
+        self._folder, self._kind, self._overwrite = Path(folder), kind, overwrite
+        self._stems: dict[str, str] = {}
+        self._codes: dict[str, int] = {}  # classes by first appearance, until `finish` knows their order
+        self._digests: dict[tuple[str, str], Any] = {}
+        self._layout: tuple[tuple[int, ...], bool] | None = None
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._staging = stack.enter_context(staging_folder(self._folder))
+            self._check_destination()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def add(self, environment: str, inputs: Any, labels: str | Iterable[str], recordings: Any = None) -> None:
+        """Append examples. `labels` (class names) and `recordings` hold one value, or one per example."""
+        names = [labels] * len(inputs) if isinstance(labels, str) else [str(label) for label in labels]
+        if len(names) != len(inputs):
+            raise ValueError(f"{len(inputs)} inputs came with {len(names)} labels")
+        if not names:
+            return
+        layout = (() if self._kind == "images" else np.shape(inputs)[1:], recordings is not None)
+        self._layout = self._layout or layout
+        if layout != self._layout:
+            raise ValueError(f"(shape, has recordings) changed from {self._layout} to {layout}")
+        stem = self._stems.setdefault(environment, f"part{len(self._stems)}")
+        if self._kind == "images":
+            self._add_files(stem, inputs)
+        else:
+            self._append(stem, "inputs", _finite(inputs, environment))
+        codes = [self._codes.setdefault(name, len(self._codes)) for name in names]
+        self._append(stem, "codes", np.array(codes, _INTEGER))
+        if recordings is not None:
+            self._append(stem, "recordings", np.broadcast_to(recordings, len(names)).astype(_INTEGER))
+        self.counts.setdefault(environment, Counter()).update(names)
+
+    def finish(
+        self,
+        environments: Sequence[str] | None = None,
+        class_names: Sequence[str] | None = None,
+        channel_names: Sequence[str] | None = None,
+        preprocessing: dict[str, Any] | None = None,
+        hparams: dict[str, Any] | None = None,
+    ) -> Store:
+        """Install the store. Environments and classes are in natural order, unless an order is given."""
+        if self._layout is None:
+            raise DomainBedError(f"there are no examples to put in {self._folder}.")
+        environments = list(environments or sorted(self._stems, key=natural_order))
+        class_names = list(class_names or sorted(self._codes, key=natural_order))
+        if odd := set(environments) ^ set(self._stems):
+            raise DomainBedError(f"environments {', '.join(sorted(odd))} are empty or were not expected.")
+        stems = [self._stems[name] for name in environments]
+        numbers = np.array([class_names.index(name) for name in self._codes], _INTEGER)
+        for stem in stems:
+            self._write_labels(stem, numbers)
+        example_shape, has_recordings = self._layout
+        store = Store(
+            folder=self._folder,
+            kind=self._kind,
+            environments=environments,
+            stems=stems,
+            sizes=[self.counts[name].total() for name in environments],
+            example_shape=list(example_shape),
+            has_recordings=has_recordings,
+            class_names=class_names,
+            channel_names=None if channel_names is None else list(channel_names),
+            preprocessing={**(preprocessing or {}), "kind": self._kind},
+            hparams=hparams or {},
+            fingerprint=self._fingerprint(stems, example_shape),
+        )
+        description = {key: value for key, value in asdict(store).items() if key != "folder"}
+        atomic.write_json(self._staging / DESCRIPTION, {"format_version": FORMAT_VERSION, **description})
+        install(self._staging, self._folder)
+        return store
+
+    def _check_destination(self) -> None:
+        if is_store(self._folder):
+            if not self._overwrite:
+                raise DomainBedError(f"{self._folder} is already a dataset: delete it, or use another name.")
+        elif self._folder.exists() and (self._folder.is_file() or any(self._folder.iterdir())):
+            raise DomainBedError(f"{self._folder} holds other files: move it, or use another --data_dir.")
+
+    def _digest(self, stem: str, part: str) -> Any:
+        return self._digests.setdefault((stem, part), hashlib.sha256())
+
+    def _append(self, stem: str, part: str, values: np.ndarray) -> None:
+        # Reopened each time, so that any number of environments stays within the limit on open files.
+        with open(self._staging / f"{stem}.{part}", "ab") as file:
+            file.write(values.data)
+        self._digest(stem, part).update(values.data)
+
+    def _add_files(self, stem: str, paths: Iterable[str | os.PathLike[str]]) -> None:
+        from domainbed.datasets.image_files import inspect_image
+
+        with open(self._staging / f"{stem}.files", "a") as file:
+            for path in paths:
+                self._digest(stem, "inputs").update(inspect_image(path).digest)
+                file.write(json.dumps(os.path.abspath(path)) + "\n")
+
+    def _write_labels(self, stem: str, numbers: np.ndarray) -> None:
+        codes = self._staging / f"{stem}.codes"
+        with open(codes, "rb") as file:
+            while len(chunk := np.fromfile(file, _INTEGER, _CHUNK)):
+                self._append(stem, "labels", numbers[chunk])
+        codes.unlink()
+
+    def _fingerprint(self, stems: Sequence[str], example_shape: Sequence[int]) -> str:
+        whole = hashlib.sha256(str((self._kind, example_shape)).encode())
+        for stem in stems:
+            for part in ("inputs", "labels", "recordings"):
+                whole.update(self._digest(stem, part).digest())
+        return whole.hexdigest()
+
+
+def natural_order(name: str) -> tuple[list[Any], str]:
+    """A sort key that puts subject2 before subject10."""
+    pieces = re.split(r"(\d+)", name.casefold())
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
+
+
+def _finite(inputs: Any, environment: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        values = np.ascontiguousarray(inputs, _FLOAT)
+    if not np.isfinite(values).all():
+        raise DomainBedError(f"{environment} has values that are missing, infinite or too large for float32.")
+    return values
