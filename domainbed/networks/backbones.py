@@ -95,9 +95,8 @@ def _torchvision_model(backbone: Backbone) -> nn.Module:
     from torchvision import models
 
     name = backbone.name.removeprefix(TORCHVISION)
-    if name not in models.list_models(models.resnet):
-        known = ", ".join(models.list_models(models.resnet))
-        raise DomainBedError(f"unknown backbone {backbone.name!r}: after {TORCHVISION} comes one of {known}.")
+    if name not in ("resnet18", "resnet50"):
+        raise DomainBedError(f"unknown backbone {backbone.name!r}: torchvision's are resnet18 and resnet50.")
     with _explaining_failure(backbone):
         model = models.get_model(name, weights="IMAGENET1K_V1" if backbone.download else None)
     model.num_features, model.fc = model.fc.in_features, nn.Identity()
@@ -141,8 +140,8 @@ def _explaining_failure(backbone: Backbone) -> Iterator[None]:
         if not backbone.download:
             raise DomainBedError(f"backbone {backbone.name} cannot be built: {one_line(error)}.") from error
         raise DomainBedError(
-            f"cannot get the pretrained weights of {backbone.name} ({one_line(error)}). Fetch them on a machine "
-            """with internet and pass --hparams '{"backbone_weights": "FILE"}', name another "backbone", """
+            f"cannot get the pretrained weights of {backbone.name} ({one_line(error)}). Fetch them elsewhere "
+            """and pass --hparams '{"backbone_weights": "FILE"}', name another "backbone", """
             'or set "backbone_weights": "none" to train from random weights.'
         ) from error
 

@@ -36,7 +36,7 @@ class ResNet(nn.Module):
         return self
 
     def freeze_bn(self) -> None:
-        """Keep BatchNorm's statistics as they are, until the next `train()`. Its scale and shift still learn."""
+        """Hold BatchNorm's statistics until the next `train()`. Scale and shift still learn."""
         for module in self.network.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.eval()
