@@ -1,0 +1,1 @@
+"""DomainBed's import paths, for the code that labs already have."""

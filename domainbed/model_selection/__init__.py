@@ -1,0 +1,30 @@
+"""Rules that read a sweep's records and pick one checkpoint. Nothing here imports torch."""
+
+from domainbed.model_selection.accuracy import (
+    IIDAccuracySelectionMethod,
+    IIDAutoLRAccuracySelectionMethod,
+    LeaveOneOutSelectionMethod,
+    OracleSelectionMethod,
+)
+from domainbed.model_selection.base import SelectionMethod, get_test_records
+from domainbed.model_selection.lookup import checkpoint_methods, get_selection_method, selection_methods
+from domainbed.model_selection.scores import (
+    AdversarialSplitSelectionMethod,
+    MixupAdversarialSelectionMethod,
+    MixupValidationSelectionMethod,
+)
+
+__all__ = [
+    "AdversarialSplitSelectionMethod",
+    "IIDAccuracySelectionMethod",
+    "IIDAutoLRAccuracySelectionMethod",
+    "LeaveOneOutSelectionMethod",
+    "MixupAdversarialSelectionMethod",
+    "MixupValidationSelectionMethod",
+    "OracleSelectionMethod",
+    "SelectionMethod",
+    "checkpoint_methods",
+    "get_selection_method",
+    "get_test_records",
+    "selection_methods",
+]

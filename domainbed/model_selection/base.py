@@ -1,0 +1,108 @@
+"""The base class of selection methods."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from domainbed.lib.query import Q
+from domainbed.registry import Registry, is_built_in, qualified_name
+
+Record = dict[str, Any]
+Accuracies = dict[str, float]  # val_acc and test_acc
+
+REGISTRY = Registry("selection method", fits=lambda cls: False)
+BUILT_IN_KEYS = ("iid", "leave_one_out", "oracle", "mixup", "adversarial", "mixup_adversarial", "auto_lr")
+
+
+def get_test_records(records: Iterable[Record]) -> Q:
+    """The records of runs that held out exactly one environment."""
+    return Q(record for record in records if len(record["args"]["test_envs"]) == 1)
+
+
+def finite(value: Any) -> float | None:
+    """`value`, unless it is missing or not a finite number."""
+    return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def environments(record: Record, split: str = "out") -> tuple[int, ...]:
+    """The environments for which a record has an accuracy on `split`."""
+    return _environments(tuple(record), split)
+
+
+@functools.lru_cache(maxsize=256)
+def _environments(keys: tuple[str, ...], split: str) -> tuple[int, ...]:
+    matches = (re.fullmatch(rf"env(\d+)_{split}_acc", key) for key in keys)
+    return tuple(sorted(int(match[1]) for match in matches if match))
+
+
+class SelectionMethod:
+    """A rule that picks one checkpoint among the runs of a trial, dataset, algorithm and test environment.
+
+    Defining a subclass registers it. It defines either `run_acc`, or `checkpoint_score` if the rule is
+    "the best score on source data", which also makes training keep that checkpoint.
+    """
+
+    name: str  # titles the tables
+    KEY: str  # what --selection takes
+    RECORD_KEY: str | None = None  # if set, the tables are printed only when some record has this key
+
+    def __init_subclass__(cls, register: bool = True, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+        if not is_built_in(cls):
+            cls.KEY = _free_key(cls)
+        if register:
+            REGISTRY.add(cls)
+
+    @classmethod
+    def checkpoint_score(cls, record: Record) -> float | None:
+        """Higher is better; None if the record lacks what it takes. Must read no test environment."""
+        raise NotImplementedError(f"{cls.__name__} defines neither run_acc nor checkpoint_score")
+
+    @classmethod
+    def run_acc(cls, run_records: Q) -> Accuracies | None:
+        """`val_acc` and `test_acc` of the checkpoint picked within one hparams seed, if there is one."""
+        by_step = sorted(get_test_records(run_records), key=lambda record: record["step"])
+        return first_best(map(cls._step_acc, by_step))
+
+    @classmethod
+    def hparams_accs(cls, records: Iterable[Record]) -> Q:
+        """`(run_acc, records)` of each run that has a result, best first; the higher seed wins a tie."""
+        runs = Q((cls.run_acc(run), run) for _, run in Q(records).group("args.hparams_seed"))
+        ranked = runs.filter(lambda run: run[0] is not None).sorted(key=lambda run: run[0]["val_acc"])
+        return Q(reversed(ranked))
+
+    @classmethod
+    def sweep_acc(cls, records: Iterable[Record]) -> float | None:
+        """The best run's `test_acc`."""
+        ranked = cls.hparams_accs(records)
+        return ranked[0][0]["test_acc"] if ranked else None
+
+    @classmethod
+    def _step_acc(cls, record: Record) -> Accuracies | None:
+        # Forks override this under the same name.
+        return accuracies(cls.checkpoint_score(record), record)
+
+
+def accuracies(val_acc: float | None, record: Record, test_key: str = "env{}_in_acc") -> Accuracies | None:
+    """A score, with the accuracy on the one test environment of `record`; None if either is missing."""
+    test_acc = record.get(test_key.format(record["args"]["test_envs"][0]))
+    if val_acc is None or test_acc is None or math.isnan(val_acc):
+        return None
+    return {"val_acc": val_acc, "test_acc": test_acc}
+
+
+def first_best(candidates: Iterable[Accuracies | None]) -> Accuracies | None:
+    return max(filter(None, candidates), key=lambda candidate: candidate["val_acc"], default=None)
+
+
+def _free_key(cls: type) -> str:
+    """A plugin's key. It names a model file, and never takes the place of another method's."""
+    others = (other for other in REGISTRY.plugins().values() if qualified_name(other) != qualified_name(cls))
+    taken = {*BUILT_IN_KEYS, *(vars(other)["KEY"] for other in others)}
+    wishes = (vars(cls).get("KEY", ""), cls.__name__)
+    usable = (key for key in wishes if re.fullmatch(r"[\w.-]+", key) and key not in taken)
+    return next(usable, qualified_name(cls).replace(":", "."))

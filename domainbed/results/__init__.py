@@ -1,0 +1,1 @@
+"""Reading sweeps: tables, data frames and the report. Nothing here imports torch."""

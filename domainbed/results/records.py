@@ -1,0 +1,106 @@
+"""Finding run folders and parsing their records."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from domainbed.errors import DomainBedError
+from domainbed.model_selection.base import Record
+from domainbed.runs.folder import MANIFEST, RECORDS
+
+_IDENTIFYING_ARGS = {
+    "dataset": str,
+    "algorithm": str,
+    "trial_seed": int,
+    "hparams_seed": int,
+    "test_envs": list,
+}
+
+
+def run_folders(input_dir: str | os.PathLike[str]) -> list[Path]:
+    """The folders in a sweep's folder, and that folder itself if it is a run's."""
+    root = Path(input_dir)
+    if not root.is_dir():
+        problem = "is not a folder" if root.exists() else "does not exist"
+        raise DomainBedError(f"{root} {problem}: give the --output_dir of a sweep or of a run.")
+    with os.scandir(root) as entries:
+        names = sorted(entry.name for entry in entries if entry.is_dir() and not entry.name.startswith("."))
+    itself = [root] if (root / RECORDS).exists() or (root / MANIFEST).exists() else []
+    return [*itself, *(root / name for name in names)]
+
+
+def read_records(folder: Path) -> tuple[list[Record], list[str]]:
+    """A folder's records, and a message for each kind of line that was skipped."""
+    path = folder / RECORDS
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        return [], []
+    except OSError as error:
+        return [], [f"skipped {path}: {error.strerror}."]
+    if records := _parse_one_run(data):
+        return records, []
+    numbered = list(_parse_lines(data))
+    bad = [number for number, record in numbered if record is None]
+    problems = []
+    if bad and bad[-1] == numbered[-1][0] and not data.endswith(b"\n"):
+        problems.append(f"skipped the torn last line of {path}.")
+        bad.pop()
+    if bad:
+        more = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
+        problems.append(f"skipped line {bad[0]}{more} of {path}: not a whole record.")
+    return [record for _, record in numbered if record is not None], problems
+
+
+def distinct_args(folder: Path) -> list[dict[str, Any]]:
+    """The `args` in a folder's records. With one run in it, as is usual, only one line is parsed."""
+    try:
+        data = (folder / RECORDS).read_bytes()
+    except OSError:
+        return []
+    first = _parse(data.partition(b"\n")[0])
+    if first and data.count(_as_written("args", first)) == data.rstrip().count(b"\n") + 1:
+        return [first["args"]]
+    return list({repr(record["args"]): record["args"] for _, record in _parse_lines(data) if record}.values())
+
+
+def _parse_one_run(data: bytes) -> list[Record] | None:
+    """The usual file, whose lines repeat `args` and `hparams`: those are parsed once and shared."""
+    data = data.rstrip()
+    first = _parse(data.partition(b"\n")[0])
+    if first is None:
+        return None
+    lines = data.count(b"\n") + 1
+    shared = {key: first[key] for key in ("args", "hparams") if key in first}
+    for key in shared:
+        if data.count(text := _as_written(key, first)) != lines:
+            return None
+        data = data.replace(text, f'"{key}":0'.encode())
+    try:
+        records = json.loads(b"[" + data.replace(b"\n", b",") + b"]")
+        for record in records:
+            record.update(shared)
+    except (ValueError, AttributeError):
+        return None
+    return records if all(isinstance(record.get("step"), int) for record in records) else None
+
+
+def _as_written(key: str, record: Record) -> bytes:
+    return f'"{key}": {json.dumps(record[key])}'.encode()
+
+
+def _parse_lines(data: bytes) -> Iterator[tuple[int, Record | None]]:
+    return ((number, _parse(line)) for number, line in enumerate(data.split(b"\n"), 1) if line.strip())
+
+
+def _parse(line: bytes) -> Record | None:
+    try:
+        record = json.loads(line)
+        args = record["args"]
+        whole = all(isinstance(args[name], kind) for name, kind in _IDENTIFYING_ARGS.items())
+        whole = whole and all(isinstance(number, int) for number in (record["step"], *args["test_envs"]))
+    except (ValueError, KeyError, TypeError):
+        return None
+    return record if whole else None
