@@ -128,8 +128,8 @@ class Q(list[Any]):
 
         return float(np.std(self)) if self else math.nan
 
-    def mean_std(self) -> str:
-        return f"{self.mean():.2f} +/- {self.std():.2f}"
+    def mean_std(self) -> tuple[float, float]:
+        return self.mean(), self.std()
 
 
 def _is_nan(value: Any) -> bool:

@@ -29,7 +29,7 @@ def load_records(path: str | os.PathLike[str]) -> Q:
 
 
 def get_grouped_records(records: Iterable[Record]) -> Q:
-    """Dicts of trial_seed, dataset, algorithm, test_env and `records`, one per test environment of a record."""
+    """Dicts of trial_seed, dataset, algorithm, test_env and records. A record joins one per test env."""
     groups: defaultdict[tuple[object, ...], Q] = defaultdict(Q)
     for record in records:
         args = record["args"]

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Sequence
 
-# NumPy adds fewer values than this from left to right. Importing it takes as long as collecting a small sweep.
+# NumPy adds fewer values than this from left to right. Importing it would double a small sweep's time.
 _PAIRWISE_FROM = 8
 
 

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from domainbed.errors import DomainBedError
 from domainbed.model_selection.base import Record
@@ -54,16 +53,16 @@ def read_records(folder: Path) -> tuple[list[Record], list[str]]:
     return [record for _, record in numbered if record is not None], problems
 
 
-def distinct_args(folder: Path) -> list[dict[str, Any]]:
-    """The `args` in a folder's records. With one run in it, as is usual, only one line is parsed."""
+def sample_records(folder: Path) -> list[Record]:
+    """A record for each distinct `args` in a folder. With one, as is usual, only one line is parsed."""
     try:
         data = (folder / RECORDS).read_bytes()
     except OSError:
         return []
     first = _parse(data.partition(b"\n")[0])
     if first and data.count(_as_written("args", first)) == data.rstrip().count(b"\n") + 1:
-        return [first["args"]]
-    return list({repr(record["args"]): record["args"] for _, record in _parse_lines(data) if record}.values())
+        return [first]
+    return list({repr(record["args"]): record for _, record in _parse_lines(data) if record}.values())
 
 
 def _parse_one_run(data: bytes) -> list[Record] | None:

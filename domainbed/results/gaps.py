@@ -1,0 +1,111 @@
+"""Why a cell is empty or rests on less than its neighbours. Cells with one cause share one line."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from domainbed.model_selection import IIDAutoLRAccuracySelectionMethod, LeaveOneOutSelectionMethod
+from domainbed.model_selection.lookup import Method
+from domainbed.results.collection import Collection, Panel
+from domainbed.results.contest import has_second_stage
+from domainbed.results.sweep import Run
+from domainbed.results.tables import panel_rows, trial_means
+
+
+def explain_gaps(collection: Collection) -> list[str]:
+    lines, methods = [], []
+    for method in collection.methods if collection.panels else ():
+        if cause := _cause_for_all(collection, method):
+            lines.append(f"every cell under {method.KEY} is X: {cause}.")
+        else:
+            methods.append(method)
+    runs: defaultdict[tuple[str, str], list[Run]] = defaultdict(list)
+    for run in collection.sweep.runs:
+        runs[run.dataset, run.algorithm].append(run)
+
+    # The methods that each finding holds under, then the algorithms that share both.
+    findings: defaultdict[tuple[Panel, str, str], list[str]] = defaultdict(list)
+    for panel in collection.panels:
+        trials = sorted(
+            {run.trial_seed for name in collection.algorithms for run in runs[panel.dataset.name, name]}
+        )
+        for method in methods:
+            for algorithm, cells in panel_rows(collection, method, panel).items():
+                own = runs[panel.dataset.name, algorithm]
+                empty = [env for env, cell in zip(panel.envs, cells) if not cell]
+                found = [
+                    *_empty_cells(collection, method, panel, empty, own),
+                    *_thin_cells(panel, dict(zip(panel.envs, cells)), trials, list(trial_means(cells))),
+                ]
+                for finding in found:
+                    findings[panel, algorithm, finding].append(method.KEY)
+    shared: defaultdict[tuple[Panel, str, str], list[str]] = defaultdict(list)
+    for (panel, algorithm, finding), keys in findings.items():
+        shared[panel, "" if len(keys) == len(methods) else f" under {', '.join(keys)}", finding].append(
+            algorithm
+        )
+    for (panel, under, finding), algorithms in shared.items():
+        lines.append(f"{', '.join(algorithms)} on {panel.label}{under}: {finding}.")
+    return lines
+
+
+def _cause_for_all(collection: Collection, method: Method) -> str | None:
+    if method.RECORD_KEY and method.RECORD_KEY not in collection.record_keys:
+        return f"no record has {method.RECORD_KEY}"
+    if issubclass(method, IIDAutoLRAccuracySelectionMethod):
+        return (
+            None
+            if has_second_stage(collection.record_keys)
+            else "no record is from the second stage of train_autolr"
+        )
+    if method is LeaveOneOutSelectionMethod and all(len(run.test_envs) != 2 for run in collection.sweep.runs):
+        return "it needs runs that hold out two environments, which --single_test_envs leaves out"
+    return None
+
+
+def _empty_cells(
+    collection: Collection, method: Method, panel: Panel, envs: Iterable[int], runs: list[Run]
+) -> Iterator[str]:
+    by_cause: defaultdict[str, list[int]] = defaultdict(list)
+    for env in envs:
+        by_cause[_cause(collection, method, panel, env, runs)].append(env)
+    return (f"X for {panel.dataset.names(group)}, as {cause}" for cause, group in by_cause.items())
+
+
+def _cause(collection: Collection, method: Method, panel: Panel, env: int, runs: list[Run]) -> str:
+    own = [run for run in runs if run.test_envs == (panel.held_out or (env,))]
+    if not own and panel.held_out is None and any(env in run.test_envs for run in runs):
+        return "it was only held out together with others (--by_source tabulates such runs)"
+    if not own:
+        return "no such run has started"
+    if not any(run.has_records for run in own):
+        return "no such run has a record yet"
+    if not any(map(collection.options.admits, own)):
+        return "--complete_only leaves out its unfinished runs"
+    if method is LeaveOneOutSelectionMethod:
+        return (
+            "no step has exactly one record of its own run and one from its pair with each other environment"
+        )
+    if method.RECORD_KEY:
+        return f"its records have no finite {method.RECORD_KEY}"
+    if method.KEY in ("iid", "oracle"):
+        return "its records have no accuracy on an out split (--holdout_fraction 0?)"
+    return "the method finds no result in its records"
+
+
+def _thin_cells(
+    panel: Panel, cells: dict[int, Iterable[int]], trials: list[int], present: list[int]
+) -> Iterator[str]:
+    """Averages over fewer than all environments, and rows with fewer trials than the dataset has."""
+    by_gap: defaultdict[str, list[int]] = defaultdict(list)
+    for trial in present:
+        if lacking := [env for env, cell in cells.items() if trial not in cell]:
+            covered = f"{len(cells) - len(lacking)} of {len(cells)} environments"
+            by_gap[f"{covered} (not {panel.dataset.names(lacking)})"].append(trial)
+    for gap, group in by_gap.items():
+        yield f"the average of {_trials(group)} covers {gap}"
+    if present and (absent := [trial for trial in trials if trial not in present]):
+        yield f"no result in {_trials(absent)}"
+
+
+def _trials(seeds: list[int]) -> str:
+    return f"trial{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"

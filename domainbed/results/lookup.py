@@ -1,0 +1,76 @@
+"""Finding the runs behind one table cell, and the checkpoint that a method picks among them."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from domainbed.errors import DomainBedError, suggestion, warn
+from domainbed.model_selection import get_selection_method
+from domainbed.results.collection import batches, require_source_only
+from domainbed.results.contest import Choice, Contest, Target
+from domainbed.results.sweep import FINISHED, Run, Sweep
+
+DEFAULT_SELECTION = ("mixup", "iid")  # the first that the records allow
+
+
+def find_choice(
+    input_dir: str | os.PathLike[str],
+    dataset: str,
+    algorithm: str,
+    test_env: int | None,
+    trial_seed: int | None = None,
+    selection: str | None = None,
+) -> Choice:
+    """The checkpoint behind a cell in one trial, by default the first.
+
+    With `test_env` None it is picked among the runs that trained on every environment. `selection` defaults
+    to `mixup`, or to `iid` where the records lack its score.
+    """
+    methods = [get_selection_method(key) for key in ([selection] if selection else DEFAULT_SELECTION)]
+    if test_env is None:
+        require_source_only(methods, "a run without a test environment")
+    sweep = Sweep.open(input_dir)
+    runs = runs_behind(sweep, dataset, algorithm, test_env)
+    trial = min(run.trial_seed for run in runs) if trial_seed is None else trial_seed
+    runs = _narrowed(runs, "trial", trial, lambda run: [run.trial_seed])
+    # Where no run held out this environment alone, as under --single_source, runs compete on their sources.
+    held_out_sets = {run.test_envs for run in runs}
+    target = Target(dataset, None if (test_env,) in held_out_sets else min(held_out_sets), test_env)
+    if target.held_out:
+        require_source_only(methods, "a run with several test environments")
+        if len(held_out_sets) > 1:
+            raise DomainBedError(
+                f"no run held out environment {test_env} alone, and the others differ in their sources: "
+                "give one run's folder as --input_dir."
+            )
+    contest = Contest(target, next(batches(sweep, runs)), "in")
+    for problem in sweep.problems:
+        warn(problem)
+    if unfinished := sum(run.state not in FINISHED for run in runs):
+        warn(f"{unfinished} of the {len(runs)} runs behind this choice are unfinished; it may still change.")
+    for method in methods:
+        if choice := contest.choose(method):
+            return choice
+    raise DomainBedError(
+        f"the records of {algorithm} on {dataset} lack what {' and '.join(method.KEY for method in methods)} "
+        "would select by: `domainbed collect_results` shows the methods that have a result."
+    )
+
+
+def runs_behind(sweep: Sweep, dataset: str, algorithm: str, test_env: int | None) -> list[Run]:
+    """The runs with records that held out `test_env`, or nothing if it is None."""
+    runs = [run for run in sweep.runs if run.has_records]
+    runs = _narrowed(runs, "dataset", dataset, lambda run: [run.dataset])
+    runs = _narrowed(runs, "algorithm", algorithm, lambda run: [run.algorithm])
+    wanted = "none" if test_env is None else test_env
+    return _narrowed(runs, "test environment", wanted, lambda run: run.test_envs or ["none"])
+
+
+def _narrowed(runs: list[Run], kind: str, wanted: Any, values: Callable[[Run], Sequence[Any]]) -> list[Run]:
+    if matching := [run for run in runs if wanted in values(run)]:
+        return matching
+    present = sorted(
+        {str(value) for run in runs for value in values(run)}, key=lambda text: (len(text), text)
+    )
+    hint = suggestion(wanted, present) if isinstance(wanted, str) else ""
+    raise DomainBedError(f"no run with records has {kind} {wanted}; there are {', '.join(present)}.{hint}")
