@@ -1,11 +1,82 @@
 """The algorithms. Subclassing `Algorithm`, or any class here, adds one."""
 
 from domainbed import catalog as _catalog
+from domainbed.algorithms.adrmx import ADRMX
+from domainbed.algorithms.and_mask import ANDMask, SANDMask
+from domainbed.algorithms.arm import ARM
 from domainbed.algorithms.base import REGISTRY as _REGISTRY
 from domainbed.algorithms.base import Algorithm
+from domainbed.algorithms.cad import CAD, AbstractCAD, CondCAD
+from domainbed.algorithms.causirl import AbstractCausIRL, CausIRL_CORAL, CausIRL_MMD
+from domainbed.algorithms.dann import CDANN, DANN, AbstractDANN
+from domainbed.algorithms.eqrm import EQRM
 from domainbed.algorithms.erm import ERM
+from domainbed.algorithms.erm_plus_plus import ERMPlusPlus
+from domainbed.algorithms.fish import Fish
+from domainbed.algorithms.fishr import Fishr
+from domainbed.algorithms.gile import GILE
+from domainbed.algorithms.group_dro import GroupDRO
+from domainbed.algorithms.iga import IGA
+from domainbed.algorithms.information_bottleneck import IB_ERM, IB_IRM
+from domainbed.algorithms.irm import IRM
+from domainbed.algorithms.mixup import Mixup
+from domainbed.algorithms.mldg import MLDG
+from domainbed.algorithms.mmd import CORAL, MMD, AbstractMMD
+from domainbed.algorithms.mtl import MTL
+from domainbed.algorithms.rdm import RDM
+from domainbed.algorithms.rsc import RSC
+from domainbed.algorithms.sagnet import SagNet
+from domainbed.algorithms.selfreg import SelfReg
+from domainbed.algorithms.spectral_decoupling import SD
+from domainbed.algorithms.transfer import Transfer
+from domainbed.algorithms.trm import TRM
+from domainbed.algorithms.urm import URM
+from domainbed.algorithms.vrex import VREx
 
-__all__ = ["ALGORITHMS", "ERM", "Algorithm", "get_algorithm_class"]
+__all__ = [
+    "ADRMX",
+    "ALGORITHMS",
+    "ARM",
+    "CAD",
+    "CDANN",
+    "CORAL",
+    "DANN",
+    "EQRM",
+    "ERM",
+    "GILE",
+    "IB_ERM",
+    "IB_IRM",
+    "IGA",
+    "IRM",
+    "MLDG",
+    "MMD",
+    "MTL",
+    "RDM",
+    "RSC",
+    "SD",
+    "TRM",
+    "URM",
+    "ANDMask",
+    "AbstractCAD",
+    "AbstractCausIRL",
+    "AbstractDANN",
+    "AbstractMMD",
+    "Algorithm",
+    "CausIRL_CORAL",
+    "CausIRL_MMD",
+    "CondCAD",
+    "ERMPlusPlus",
+    "Fish",
+    "Fishr",
+    "GroupDRO",
+    "Mixup",
+    "SANDMask",
+    "SagNet",
+    "SelfReg",
+    "Transfer",
+    "VREx",
+    "get_algorithm_class",
+]
 
 ALGORITHMS = list(_catalog.ALGORITHMS)
 

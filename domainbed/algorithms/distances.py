@@ -32,24 +32,29 @@ def mean_pairwise_coral(features: Sequence[Tensor]) -> Tensor:
     return (_squared_gaps(means) / width + covariance_gaps / width**2) / _pairs(count)
 
 
-def mmd_distance(x: Tensor, y: Tensor, gammas: Sequence[float] = GAMMAS) -> Tensor:
-    """The biased squared maximum mean discrepancy under a sum of kernels exp(-γ‖x - y‖²)."""
-    return mean_pairwise_mmd([x, y], gammas)
+def mean_pairwise_mmd(features: Sequence[Tensor]) -> Tensor:
+    """The biased squared maximum mean discrepancy, averaged over pairs of batches; 0 for a lone batch."""
+    kernel = gaussian_kernel(torch.cat(list(features)), GAMMAS)
+    sizes = [len(z) for z in features]
+    shares = torch.cat([kernel.new_full((size,), 1 / size) for size in sizes])
+    return _sum_over_pairs(kernel * shares[:, None] * shares, sizes) / _pairs(len(sizes))
 
 
-def mean_pairwise_mmd(features: Sequence[Tensor], gammas: Sequence[float] = GAMMAS) -> Tensor:
-    """`mmd_distance` averaged over pairs of batches; 0 for a lone batch."""
-    rows = widened(torch.cat(list(features)))
+def gaussian_kernel(rows: Tensor, gammas: Sequence[float]) -> Tensor:
+    """Σ over γ of exp(-γ‖x - y‖²), for every two rows."""
     # Centring changes no distance, and leaves less to cancel below.
-    rows = rows - rows.detach().mean(0)
+    rows = widened(rows) - widened(rows).detach().mean(0)
     with without_autocast(rows):
         gram = rows @ rows.T
     norms = gram.diagonal()
     squared_distances = (norms[:, None] + norms - 2 * gram).clamp_min(0)
-    kernel = torch.stack([torch.exp(-gamma * squared_distances) for gamma in gammas]).sum(0)
-    sizes = [len(z) for z in features]
-    shares = torch.cat([rows.new_full((size,), 1 / size) for size in sizes])
-    return _sum_over_pairs(kernel * shares[:, None] * shares, sizes) / _pairs(len(sizes))
+    return sum((torch.exp(-gamma * squared_distances) for gamma in gammas), torch.zeros_like(gram))
+
+
+def unbiased_variance(rows: Tensor) -> Tensor:
+    """The variance over the first dimension; 0 for one row."""
+    rows = widened(rows)
+    return (rows - rows.mean(0)).square().sum(0) / max(len(rows) - 1, 1)
 
 
 def _pairs(count: int) -> int:

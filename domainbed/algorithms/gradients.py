@@ -1,0 +1,37 @@
+"""Gradients taken domain by domain, and steps along gradients made by hand."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from domainbed.algorithms.base import Minibatches
+from domainbed.algorithms.steps import trainable
+
+
+def gradients(loss: Tensor, parameters: Sequence[Tensor], create_graph: bool = False) -> Sequence[Tensor]:
+    """The gradient of `loss`, with zeros for parameters that it does not depend on."""
+    return torch.autograd.grad(loss, parameters, create_graph=create_graph, materialize_grads=True)
+
+
+def domain_gradients(
+    network: nn.Module, minibatches: Minibatches, create_graph: bool = False
+) -> tuple[Tensor, list[Tensor]]:
+    """The mean risk from one pass per domain, and per trainable parameter its gradients stacked by domain."""
+    parameters, losses, per_domain = trainable(network), [], []
+    for x, y in minibatches:
+        losses.append(F.cross_entropy(network(x), y))
+        per_domain.append(gradients(losses[-1], parameters, create_graph))
+    return torch.stack(losses).mean(), [torch.stack(of_parameter) for of_parameter in zip(*per_domain)]
+
+
+def step_along(
+    directions: Iterable[Tensor], parameters: Iterable[Tensor], optimizer: torch.optim.Optimizer
+) -> None:
+    """One step of `optimizer`, with `directions` as the gradients of `parameters`."""
+    optimizer.zero_grad()
+    for parameter, direction in zip(parameters, directions):
+        parameter.grad = direction
+    optimizer.step()
+    torch.clear_autocast_cache()
