@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from domainbed.errors import DomainBedError
 from domainbed.hparams import HParams
 from domainbed.networks.backbones import TORCHVISION, build_backbone, choose_backbone
+from domainbed.networks.fast_convolutions import run_fast
 from domainbed.networks.weight_files import one_line
 
 
@@ -27,7 +28,7 @@ class ResNet(nn.Module):
         self.train()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.activation(self.dropout(self.network(x)))
+        return self.activation(self.dropout(run_fast(self.network, x)))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -1,0 +1,106 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn import functional as F
+
+from domainbed.networks import winograd
+from domainbed.networks.fast_convolutions import run_fast
+
+
+def direct(x, weight):
+    return F.conv2d(x, weight, padding=1)
+
+
+def assert_rounding_apart(actual, expected):
+    for one, other in zip(actual, expected, strict=True):
+        assert (one.cpu() - other).norm() <= 5e-6 * other.norm()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 3, 1, 1), (2, 3, 7, 7), (3, 5, 8, 13), (23, 4, 16, 16), (2, 2, 70, 70)]
+)
+def test_winograd_and_its_derivatives_equal_direct_convolution_in_float64(shape):
+    x, weight = torch.randn(shape), torch.randn(6, shape[1], 3, 3)
+    slope, tangent = torch.randn(shape[0], 6, *shape[2:]), torch.randn_like(weight)
+
+    def results(convolve, dtype):
+        inputs = [value.to(dtype).requires_grad_() for value in (x, weight)]
+        y = convolve(*inputs)
+        first = torch.autograd.grad(y, inputs, slope.to(dtype), retain_graph=True)
+        batched = torch.autograd.grad(y, inputs, slope[None].to(dtype), True, is_grads_batched=True)
+        kept = torch.autograd.grad(y, inputs, slope.to(dtype), create_graph=True)
+        second = torch.autograd.grad(sum(gradient.square().sum() for gradient in kept), inputs)
+        with forward_ad.dual_level():
+            dual = convolve(inputs[0], forward_ad.make_dual(inputs[1], tangent.to(dtype)))
+            return y, *first, *batched, *second, forward_ad.unpack_dual(dual).tangent
+
+    assert_rounding_apart(results(winograd.Convolution.apply, torch.float32), results(direct, torch.float64))
+
+
+@pytest.fixture
+def network():
+    return nn.Sequential(
+        nn.Conv2d(3, 64, 3, stride=2, padding=1),
+        nn.Tanh(),
+        nn.Conv2d(64, 64, 3, padding=1, bias=False),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    )
+
+
+@pytest.fixture
+def x():
+    return torch.randn(8, 3, 32, 32, requires_grad=True)
+
+
+def features_and_gradients(network, x, features, **options):
+    return features, *torch.autograd.grad(features.square().sum(), [x, *network.parameters()], **options)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_fast_path_gives_the_same_values_in_the_default_layout(network, x, monkeypatch, create_graph):
+    calls, apply = [], winograd.Convolution.apply
+    monkeypatch.setattr(winograd.Convolution, "apply", lambda *inputs: calls.append(1) or apply(*inputs))
+    fast = features_and_gradients(network, x, run_fast(network, x), create_graph=create_graph)
+    assert_rounding_apart(fast, features_and_gradients(network, x, network(x)))
+    assert len(calls) == 1
+    assert all(tensor.is_contiguous() for tensor in (*fast, *network.parameters()))
+
+
+def test_a_plugins_hook_or_layer_can_flatten_activations(network, x):
+    class Flattening(nn.Module):
+        def forward(self, maps):
+            return maps.view(len(maps), -1).view_as(maps)
+
+    hooked = copy.deepcopy(network)
+    hooked[2].register_forward_hook(lambda module, inputs, maps: Flattening()(maps))
+    expected = network(x)
+    network.insert(1, Flattening())
+    for changed in (hooked, network):
+        assert torch.equal(run_fast(changed, x.contiguous(memory_format=torch.channels_last)), expected)
+
+
+def test_torch_func_and_autocast_pass_through(network, x):
+    expected = torch.func.jvp(network, (x,), (x,))
+    assert_rounding_apart(torch.func.jvp(lambda images: run_fast(network, images), (x,), (x,)), expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert run_fast(network, x).dtype == torch.bfloat16
+
+
+@pytest.mark.cuda
+def test_channels_last_on_cuda_stays_inside(network, x):
+    expected = features_and_gradients(network, x, network(x))
+    network, x = network.cuda(), x.cuda()
+    with torch.autocast("cuda", torch.float16):
+        features = run_fast(network, x)
+    for actual, wanted in zip(features_and_gradients(network, x, features.float()), expected):
+        assert actual.is_contiguous()
+        assert (actual.cpu() - wanted).norm() <= 0.05 * wanted.norm()
