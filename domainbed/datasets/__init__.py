@@ -6,19 +6,60 @@ from typing import Any
 from domainbed import catalog
 from domainbed.datasets.base import REGISTRY, MultipleDomainDataset
 from domainbed.datasets.debug import Debug, Debug28, Debug224
+from domainbed.datasets.image_folder import (
+    PACS,
+    SVIRO,
+    VLCS,
+    DomainNet,
+    MultipleEnvironmentImageFolder,
+    OfficeHome,
+    TerraIncognita,
+)
 from domainbed.datasets.locations import Root
+from domainbed.datasets.mnist import ColoredMNIST, MultipleEnvironmentMNIST, RotatedMNIST
 from domainbed.datasets.prepared import prepared_class, prepared_names
+from domainbed.datasets.sensors import DSADS, PAMAP2, USCHAD
 from domainbed.datasets.simulated import SimulatedWearable
+from domainbed.datasets.spawrious import (
+    SpawriousM2M_easy,
+    SpawriousM2M_hard,
+    SpawriousM2M_medium,
+    SpawriousO2O_easy,
+    SpawriousO2O_hard,
+    SpawriousO2O_medium,
+)
+from domainbed.datasets.wilds_benchmarks import WILDSCamelyon, WILDSFMoW
 from domainbed.errors import UnknownNameError
 from domainbed.registry import qualified_name
 
 __all__ = [
     "DATASETS",
+    "DSADS",
+    "PACS",
+    "PAMAP2",
+    "SVIRO",
+    "USCHAD",
+    "VLCS",
+    "ColoredMNIST",
     "Debug",
     "Debug28",
     "Debug224",
+    "DomainNet",
     "MultipleDomainDataset",
+    "MultipleEnvironmentImageFolder",
+    "MultipleEnvironmentMNIST",
+    "OfficeHome",
+    "RotatedMNIST",
     "SimulatedWearable",
+    "SpawriousM2M_easy",
+    "SpawriousM2M_hard",
+    "SpawriousM2M_medium",
+    "SpawriousO2O_easy",
+    "SpawriousO2O_hard",
+    "SpawriousO2O_medium",
+    "TerraIncognita",
+    "WILDSCamelyon",
+    "WILDSFMoW",
     "find_dataset",
     "get_dataset_class",
     "num_environments",

@@ -8,6 +8,7 @@ import torch
 
 from domainbed.datasets.base import MultipleDomainDataset
 from domainbed.datasets.environment import ArrayEnvironment, WindowEnvironment
+from domainbed.datasets.image_dataset import PreparedImages
 from domainbed.datasets.locations import Root, data_folder, missing
 from domainbed.datasets.store import Store, is_store
 from domainbed.hparams import HParams
@@ -20,7 +21,7 @@ class PreparedDataset(MultipleDomainDataset, register=False):
 
     def __init__(self, root: Root, test_envs: Sequence[int], hparams: HParams) -> None:
         super().__init__()
-        folder = data_folder(root, self) / self.FOLDER
+        folder = data_folder(root, self) / self._store_name(hparams)
         if not is_store(folder):
             raise missing(self, root, folder)
         store = Store.open(folder)
@@ -31,6 +32,9 @@ class PreparedDataset(MultipleDomainDataset, register=False):
         self.channel_names = store.channel_names
         self.preprocessing = store.preprocessing
         self.data_fingerprint = store.fingerprint
+
+    def _store_name(self, hparams: HParams) -> str:
+        return self.FOLDER
 
 
 def prepared_names(data_dir: Root) -> list[str]:
@@ -43,11 +47,7 @@ def prepared_names(data_dir: Root) -> list[str]:
 def prepared_class(folder: Path) -> type[MultipleDomainDataset]:
     """The dataset class of what `prepare` wrote to `folder`."""
     store = Store.open(folder)
-    parent: type = PreparedDataset
-    if store.kind == "images":
-        from domainbed.datasets.image_folder import PreparedImages
-
-        parent = PreparedImages
+    parent = PreparedImages if store.kind == "images" else PreparedDataset
     attributes = {
         "__doc__": f"Prepared {store.kind}.",
         "FOLDER": folder.name,

@@ -18,6 +18,7 @@ from typing import Any, Self
 import numpy as np
 
 from domainbed import atomic
+from domainbed.datasets.image_files import inspect_image
 from domainbed.datasets.staging import install, staging_folder
 from domainbed.errors import DomainBedError
 
@@ -34,7 +35,7 @@ def is_store(folder: str | os.PathLike[str]) -> bool:
 
 @dataclass(frozen=True)
 class Store:
-    """A prepared dataset, opened for reading. Its arrays are memory-mapped, and writing to them is private."""
+    """A prepared dataset. Its arrays are memory-mapped, and writing to them leaves the files alone."""
 
     folder: Path
     kind: str
@@ -195,8 +196,6 @@ class StoreWriter:
         self._digest(stem, part).update(values.data)
 
     def _add_files(self, stem: str, paths: Iterable[str | os.PathLike[str]]) -> None:
-        from domainbed.datasets.image_files import inspect_image
-
         with open(self._staging / f"{stem}.files", "a") as file:
             for path in paths:
                 self._digest(stem, "inputs").update(inspect_image(path).digest)

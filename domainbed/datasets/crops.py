@@ -1,0 +1,56 @@
+"""Random resized crops and flips with the distribution of torchvision's, one draw per image."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_AREA = (0.7, 1.0)
+_ASPECT = (3 / 4, 4 / 3)
+_ATTEMPTS = 10
+
+
+def draw_boxes(shapes: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """(top, left, height, width) for each (height, width): the first of ten tries that fits, else the centre."""
+    count = len(shapes)
+    area = shapes.prod(axis=1, keepdims=True) * random.uniform(*_AREA, (count, _ATTEMPTS))
+    aspect = np.exp(random.uniform(*np.log(_ASPECT), (count, _ATTEMPTS)))
+    tries = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], axis=-1))).astype(np.int64)
+    fits = ((tries > 0) & (tries <= shapes[:, None])).all(axis=-1)
+    found = fits.any(axis=1, keepdims=True)
+    largest = np.minimum(shapes, np.rint(shapes[:, ::-1] * (1 / _ASPECT[0], _ASPECT[1])).astype(np.int64))
+    sizes = np.where(found, tries[np.arange(count), fits.argmax(axis=1)], largest)
+    corners = np.where(found, random.integers(shapes - sizes + 1), (shapes - sizes) // 2)
+    return np.concatenate([corners, sizes], axis=1)
+
+
+def crop_on_host(image: np.ndarray, box: np.ndarray, flip: bool, out: np.ndarray) -> None:
+    """From (height, width, 3) uint8 into `out`, (3, size, size)."""
+    top, left, height, width = box
+    crop = np.ascontiguousarray(image[top : top + height, left : left + width])
+    # Channels-last uint8 is the layout for which torch has a vectorised copy of Pillow's filter.
+    batch = torch.from_numpy(crop)[None].permute(0, 3, 1, 2)
+    resized = F.interpolate(batch, out.shape[1:], mode="bilinear", antialias=True)[0].numpy()
+    out[:] = resized[:, :, ::-1] if flip else resized
+
+
+def crop_on_device(images: Tensor, boxes: np.ndarray, flips: np.ndarray, size: int) -> Tensor:
+    """The same for a padded (n, 3, height, width) batch, as two matrix products."""
+    drawn = torch.from_numpy(np.column_stack([boxes, flips]).astype(np.float32))
+    top, left, height, width, flip = drawn.to(images.device, non_blocking=True).T[:, :, None, None]
+    rows = _filter(top, height, size, images.shape[2])
+    columns = _filter(left, width, size, images.shape[3])
+    columns = torch.where(flip > 0, columns.flip(1), columns)
+    with torch.autocast("cuda", enabled=False):
+        cropped = rows[:, None] @ images.float() @ columns.mT[:, None]
+    return cropped.round_().clamp_(0, 255).to(torch.uint8)
+
+
+def _filter(start: Tensor, length: Tensor, size: int, padded: int) -> Tensor:
+    """(n, size, padded) weights of a triangle filter that widens as it shrinks, and stops at the box."""
+    scale = length / size
+    centres = (torch.arange(size, device=start.device)[:, None] + 0.5) * scale
+    pixels = torch.arange(padded, device=start.device) + 0.5 - start
+    weights = (1 - (pixels - centres).abs() / scale.clamp(min=1)).clamp_(min=0)
+    weights *= (pixels > 0) & (pixels < length)
+    return weights / weights.sum(dim=2, keepdim=True)

@@ -1,0 +1,1 @@
+"""Getting the benchmarks: fetch, verify, unpack, check and install, leaving nothing half done."""

@@ -1,0 +1,130 @@
+"""Arranging the image benchmarks' files as their datasets read them."""
+
+import gzip
+import json
+import shutil
+import zlib
+from collections.abc import Container, Sequence
+from pathlib import Path
+
+from domainbed.datasets import mnist
+from domainbed.datasets.downloading.archives import find_files, link_or_copy, walk
+from domainbed.datasets.image_files import list_images, subfolders
+from domainbed.datasets.image_folder import DomainNet, contradiction
+from domainbed.datasets.progress import progress
+from domainbed.errors import DomainBedError, warn
+
+DUPLICATES = "domain_net_duplicates.txt"
+_TERRA_LOCATIONS = ("38", "43", "46", "100")
+_TERRA_CLASSES = (
+    "bird",
+    "bobcat",
+    "cat",
+    "coyote",
+    "dog",
+    "empty",
+    "opossum",
+    "rabbit",
+    "raccoon",
+    "squirrel",
+)
+
+
+def build_image_folder(environments: Sequence[str], unpacked: Path, folder: Path) -> None:
+    """Take the folder of domains, whatever it is called and however deep it lies."""
+    for parent, names, _ in walk(unpacked):
+        if not contradiction(names, environments) and all(subfolders(parent / name) for name in names):
+            for name in names:
+                _place_images(parent / name, folder / name)
+            return
+    raise _lacks(f"a folder of DOMAIN/CLASS/image for the domains {' '.join(environments)}")
+
+
+def build_domain_net(unpacked: Path, folder: Path) -> None:
+    domains: dict[str, Path] = {}
+    for parent, names, _ in walk(unpacked):
+        domains.update({name: parent / name for name in names if name in DomainNet.DOMAINS})
+        names[:] = [name for name in names if name not in DomainNet.DOMAINS]
+    if absent := [name for name in DomainNet.DOMAINS if name not in domains]:
+        raise _lacks(f"the domains {' '.join(absent)}")
+    lists = find_files(unpacked, DUPLICATES).values()
+    if not lists:
+        warn(f"no {DUPLICATES} was given, so no duplicate is removed.")
+    duplicates = {folder / line.strip() for path in lists for line in path.read_text().splitlines()}
+    for name, domain in domains.items():
+        _place_images(domain, folder / name, duplicates)
+
+
+def build_terra_incognita(unpacked: Path, folder: Path) -> None:
+    annotation_files = find_files(unpacked, r"(\w+_annotations\.json)").values()
+    if not annotation_files:  # arranged already, as in a copy from another machine
+        return build_image_folder([f"L{place}" for place in sorted(_TERRA_LOCATIONS)], unpacked, folder)
+    images = {name: path for (name,), path in find_files(unpacked, r"([^/]+\.jpg)").items()}
+    wanted = {entry for path in annotation_files for entry in _terra_entries(path)}
+    if absent := sorted(name for _, _, name in wanted if name not in images):
+        raise _lacks(f"{len(absent):,} annotated images, such as {absent[0]}")
+    if absent := sorted(set(_TERRA_LOCATIONS) - {location for location, _, _ in wanted}):
+        raise _lacks(f"annotations for the locations {' '.join(absent)}")
+    for location, label, name in progress(wanted, "arranging images"):
+        link_or_copy(images[name], folder / f"location_{location}" / label / name)
+
+
+def build_spawrious(unpacked: Path, folder: Path) -> None:
+    for parent, names, _ in walk(unpacked):
+        if all(half in names and (parent / half / "beach").is_dir() for half in "01"):
+            for half in "01":
+                _place_images(parent / half, folder / half)
+            return
+    raise _lacks("the folders 0/PLACE/BREED and 1/PLACE/BREED")
+
+
+def build_mnist(unpacked: Path, folder: Path) -> None:
+    files = find_files(unpacked, r"([^/]+-ubyte)(?:\.gz)?")
+    (folder / "raw").mkdir(parents=True)
+    for name in mnist.FILES:
+        if (path := files.get((name,))) is None:
+            raise _lacks(name)
+        try:
+            with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+                (folder / "raw" / name).write_bytes(file.read())
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise DomainBedError(f"{path.name} is damaged or cut short: download it again.") from error
+    mnist.read_mnist(folder / "raw")
+
+
+def build_wilds(release_file: str, unpacked: Path, folder: Path) -> None:
+    for parent, _, files in walk(unpacked):
+        if release_file in files:
+            shutil.copytree(parent, folder, copy_function=lambda a, b: link_or_copy(Path(a), Path(b)))
+            return
+    raise _lacks(release_file)
+
+
+def _terra_entries(path: Path) -> set[tuple[str, str, str]]:
+    """(location, class, file name) of the images to keep. An image of two species is in both classes."""
+    try:
+        coco = json.loads(path.read_bytes())
+        classes = {category["id"]: category["name"] for category in coco["categories"]}
+        images = {image["id"]: image for image in coco["images"]}
+        labelled = [(images[note["image_id"]], classes[note["category_id"]]) for note in coco["annotations"]]
+        return {
+            (str(image["location"]), label, image["file_name"])
+            for image, label in labelled
+            if str(image["location"]) in _TERRA_LOCATIONS and label in _TERRA_CLASSES
+        }
+    except (ValueError, KeyError, TypeError) as error:
+        raise DomainBedError(
+            f"{path.name} is not a COCO-style annotation file: download it again."
+        ) from error
+
+
+def _place_images(source: Path, destination: Path, skipped: Container[Path] = ()) -> None:
+    if not (images := list_images(source)):
+        raise _lacks(f"images in {source.name}")
+    for image in progress(images, f"arranging {source.name}"):
+        if (path := destination / Path(image).relative_to(source)) not in skipped:
+            link_or_copy(Path(image), path)
+
+
+def _lacks(what: str) -> DomainBedError:
+    return DomainBedError(f"the archive lacks {what}: pass --archive all of this dataset's files.")

@@ -1,0 +1,120 @@
+"""Where each dataset comes from."""
+
+from functools import partial
+
+from domainbed import catalog
+from domainbed.datasets import image_folder, mnist, sensors, spawrious, wilds_benchmarks
+from domainbed.datasets.downloading import layouts, recordings
+from domainbed.datasets.downloading.fetch import Remote
+from domainbed.datasets.downloading.installation import Source
+from domainbed.datasets.store import DESCRIPTION
+
+_DRIVE = "https://drive.google.com/uc?id="
+_UCI = "https://archive.ics.uci.edu/static/public/"
+_VISDA = "http://csr.bu.edu/ftp/visda/2019/multi-source/"
+_LILA = "https://storage.googleapis.com/public-datasets-lila/caltechcameratraps/"
+_DOMAINBED = "https://raw.githubusercontent.com/facebookresearch/DomainBed/"
+_MNIST_MD5 = {
+    "train-images-idx3-ubyte": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+    "train-labels-idx1-ubyte": "d53e105ee54ea40749a09fcbcd1e9432",
+    "t10k-images-idx3-ubyte": "9fb629c4189551a2d022fa330f9573f3",
+    "t10k-labels-idx1-ubyte": "ec29112dd5afa0611ce80d1b7f02629c",
+}
+_CLASS_FOLDERS = "[!.]*/[!.]*/*.*"
+
+
+def _file(url: str, checksum: str | None = None) -> Remote:
+    return Remote(url, url.rpartition("/")[2], checksum)
+
+
+def _image_folder(dataset: type[image_folder.ImageBenchmark], remote: Remote, *images: int) -> Source:
+    build = partial(layouts.build_image_folder, dataset.ENVIRONMENTS)
+    return Source(dataset.FOLDER, (remote,), build, _CLASS_FOLDERS, images)
+
+
+def _wilds(dataset: type[wilds_benchmarks.WILDSBenchmark], bundle: str) -> Source:
+    url = f"https://worksheets.codalab.org/rest/bundles/{bundle}/contents/blob/"
+    remote = Remote(url, f"{dataset.folder()}.tar.gz")
+    release = dataset.release_file()
+    return Source(dataset.folder(), (remote,), partial(layouts.build_wilds, release), release)
+
+
+_MNIST = Source(
+    "MNIST",
+    tuple(
+        _file(f"https://ossci-datasets.s3.amazonaws.com/mnist/{name}.gz", f"md5:{_MNIST_MD5[name]}")
+        for name in mnist.FILES
+    ),
+    layouts.build_mnist,
+    f"**/raw/{mnist.FILES[-1]}",
+)
+_SPAWRIOUS = Source(
+    spawrious.FOLDER,
+    (Remote("https://www.dropbox.com/s/e40j553480h3f3s/spawrious224.tar.gz?dl=1", "spawrious224.tar.gz"),),
+    layouts.build_spawrious,
+    "1/beach",
+)
+_DOMAIN_NET_FILES = (
+    *(
+        _file(f"{_VISDA}{name}.zip")
+        for name in (
+            "groundtruth/clipart",
+            "infograph",
+            "groundtruth/painting",
+            "quickdraw",
+            "real",
+            "sketch",
+        )
+    ),
+    _file(
+        f"{_DOMAINBED}b93c22a1cfc3b2428398272c1a116c8de1f4139e/domainbed/misc/{layouts.DUPLICATES}",
+        "sha256:a52b4ab70203f4f3df381077694dba3e33ff44c26407e1c5faca76919c702770",
+    ),
+)
+_DSADS_FILE = _file(
+    f"{_UCI}256/daily+and+sports+activities.zip",
+    "sha256:f42ad7744ecf14151c9fa3a86dfb5b24de9d7cb7ffe956ef5de242983459c77e",
+)
+_PAMAP2_FILE = _file(
+    f"{_UCI}231/pamap2+physical+activity+monitoring.zip",
+    "sha256:76b3580bd5a804121f507717cb498c66a312ef5c774f4a78ac470e6558add352",
+)
+
+# The datasets that are absent from here are generated.
+SOURCES = {
+    "ColoredMNIST": _MNIST,
+    "RotatedMNIST": _MNIST,
+    "VLCS": _image_folder(
+        image_folder.VLCS, Remote(f"{_DRIVE}1skwblH1_okBwxWxmRsp9_qi15hyPpxg8", "VLCS.tar.gz"), 10_729
+    ),
+    "PACS": _image_folder(
+        image_folder.PACS, Remote(f"{_DRIVE}1JFr8f805nMUelQWWmfnJR3y4_SYoN5Pd", "PACS.zip"), 9_991
+    ),
+    "OfficeHome": _image_folder(
+        image_folder.OfficeHome,
+        Remote(f"{_DRIVE}1uY0pj7oFsjMxRwaD3Sxy0jgel0fsYXLC", "office_home.zip"),
+        15_588,
+    ),
+    "TerraIncognita": Source(
+        image_folder.TerraIncognita.FOLDER,
+        (_file(f"{_LILA}eccv_18_all_images_sm.tar.gz"), _file(f"{_LILA}eccv_18_annotations.tar.gz")),
+        layouts.build_terra_incognita,
+        _CLASS_FOLDERS,
+        (24_330, 24_788),  # both are in print
+    ),
+    "DomainNet": Source(
+        image_folder.DomainNet.FOLDER, _DOMAIN_NET_FILES, layouts.build_domain_net, _CLASS_FOLDERS, (586_575,)
+    ),
+    "SVIRO": _image_folder(image_folder.SVIRO, Remote("https://sviro.kl.dfki.de/?wpdmdl=1731", "sviro.zip")),
+    "WILDSCamelyon": _wilds(wilds_benchmarks.WILDSCamelyon, "0xe45e15f39fb54e9d9e919556af67aabe"),
+    "WILDSFMoW": _wilds(wilds_benchmarks.WILDSFMoW, "0xaec91eb7c9d548ebb15e1b5e60f966ab"),
+    **{name: _SPAWRIOUS for name in catalog.DATASETS if name.startswith("Spawrious")},
+    "DSADS": Source(sensors.DSADS.FOLDER, (_DSADS_FILE,), recordings.build_dsads, DESCRIPTION),
+    "USCHAD": Source(
+        sensors.USCHAD.FOLDER,
+        (_file("https://sipi.usc.edu/had/USC-HAD.zip"),),
+        recordings.build_uschad,
+        DESCRIPTION,
+    ),
+    "PAMAP2": Source(sensors.PAMAP2.FOLDER, (_PAMAP2_FILE,), recordings.build_pamap2, f"*/{DESCRIPTION}"),
+}

@@ -1,0 +1,124 @@
+"""One domain of image files."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed.datasets import colours, crops
+from domainbed.datasets.environment import Environment
+from domainbed.datasets.image_files import open_rgb
+from domainbed.datasets.image_set import ImageSet
+
+Cropping = Literal["original", "resized", "none"]  # what a training crop is cut from
+_GEOMETRY, _COLOUR = 0, 1  # the two random streams of a seed
+
+
+class ImageEnvironment(Environment):
+    """`load` crops and flips, in uint8. `finish` changes the colours and normalises."""
+
+    def __init__(
+        self,
+        samples: Sequence[tuple[str, int]],
+        classes: Sequence[str],
+        size: int,
+        augments: bool,
+        cropping: Cropping = "original",
+    ) -> None:
+        # These four are named as in torchvision's ImageFolder, which is what DomainBed's users get.
+        self.samples, self.classes = list(samples), list(classes)
+        self.targets = [label for _, label in samples]
+        self.class_to_idx = {name: label for label, name in enumerate(classes)}
+        self.labels = torch.tensor(self.targets)
+        self.augments = augments
+        self._cropping = cropping
+        self._crops_originals = augments and cropping == "original"
+        self.images = ImageSet([path for path, _ in samples], size, self._crops_originals)
+        self.quick = not augments and self.images.cached_resized is not None
+        self._transform: Callable[[Any], Tensor] | None = None
+        self._resident: tuple[Tensor, Tensor] | None = None  # on a device: resized images, and what to crop
+
+    @property
+    def transform(self) -> Callable[[Any], Tensor] | None:
+        """Set this to a function from a Pillow image to an input, to replace all of our processing."""
+        return self._transform
+
+    @transform.setter
+    def transform(self, transform: Callable[[Any], Tensor]) -> None:
+        self._transform, self.quick, self.augments = transform, False, True
+
+    def load(self, indices: Tensor, seed: int | None) -> Tensor:
+        rows = indices.numpy()
+        if self._transform is not None:
+            return self._transformed(self._transform, rows, seed or 0)
+        if seed is None or not self.augments:
+            if self._resident is None:
+                return torch.from_numpy(self.images.resized(rows))
+            return _select(self._resident[0], indices)
+        boxes, flips = self._draw_geometry(rows, np.random.default_rng([seed, _GEOMETRY]))
+        size = self.images.size
+        if self._resident is not None:
+            return crops.crop_on_device(_select(self._resident[1], indices), boxes, flips, size)
+        batch = np.empty((len(rows), 3, size, size), np.uint8)
+        for row, box, flip, out in zip(rows, boxes, flips, batch):
+            crops.crop_on_host(self._crop_source(row), box, flip, out)
+        return torch.from_numpy(batch)
+
+    def finish(self, batch: Tensor, seed: int | None) -> Tensor:
+        if self._transform is not None:
+            return batch
+        draws = None
+        if seed is not None and self.augments:
+            draws = colours.draw_colours(len(batch), np.random.default_rng([seed, _COLOUR]))
+        return (colours.recolour_each if batch.is_cpu else colours.recolour_together)(batch, draws)
+
+    def keep_on(self, device: torch.device, budget: int) -> int:
+        resized = self.images.cached_resized
+        if resized is None or self._transform is not None:
+            return 0
+        padded_shape = (len(self), 3, *self.images.shapes.max(axis=0).tolist())
+        needed = resized.nbytes + (int(np.prod(padded_shape)) if self._crops_originals else 0)
+        if needed > budget or (self._crops_originals and self.images.cached_originals is None):
+            return 0
+        plain = sources = torch.from_numpy(resized).to(device)
+        if self._crops_originals:
+            sources = torch.zeros(padded_shape, dtype=torch.uint8, device=device)
+            for row, (height, width) in enumerate(self.images.shapes.tolist()):
+                sources[row, :, :height, :width] = torch.from_numpy(self.images.original(row)).permute(
+                    2, 0, 1
+                )
+        self._resident, self.quick = (plain, sources), True
+        return needed
+
+    def _draw_geometry(self, rows: np.ndarray, stream: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        shapes = (
+            self.images.shapes[rows] if self._crops_originals else np.full((len(rows), 2), self.images.size)
+        )
+        whole = np.concatenate([np.zeros_like(shapes), shapes], axis=1)
+        boxes = whole if self._cropping == "none" else crops.draw_boxes(shapes, stream)
+        return boxes, stream.random(len(rows)) < 0.5
+
+    def _crop_source(self, row: int) -> np.ndarray:
+        if self._crops_originals:
+            return self.images.original(row)
+        return self.images.resized(np.array([row]))[0].transpose(1, 2, 0)
+
+    def _transformed(self, transform: Callable[[Any], Tensor], rows: np.ndarray, seed: int) -> Tensor:
+        """A user's transform draws from the global streams, which are seeded for it and then put back."""
+        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        try:
+            return torch.stack([transform(open_rgb(self.samples[row][0])) for row in rows])
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            torch.set_rng_state(states[2])
+
+
+def _select(images: Tensor, indices: Tensor) -> Tensor:
+    return images.index_select(0, indices.to(images.device, non_blocking=True))

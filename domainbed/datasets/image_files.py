@@ -1,0 +1,98 @@
+"""Finding, checking and decoding image files."""
+
+import hashlib
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageFile
+from torch import Tensor
+
+from domainbed.errors import DomainBedError
+
+File = str | os.PathLike[str]
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's
+_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_SCALE = 1 / (255 * torch.tensor(STD).view(3, 1, 1))
+_SHIFT = -(torch.tensor(MEAN) / torch.tensor(STD)).view(3, 1, 1)
+
+
+class ImageFacts(NamedTuple):
+    digest: bytes
+    height: int
+    width: int
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+
+
+def subfolders(folder: File) -> list[str]:
+    """The names of the visible folders in `folder`, sorted."""
+    with os.scandir(folder) as entries:
+        return sorted(entry.name for entry in entries if entry.is_dir() and not is_hidden(entry.name))
+
+
+def list_images(folder: File) -> list[str]:
+    """The visible images at any depth, in the order of torchvision's ImageFolder."""
+    found = {}
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not is_hidden(name)]
+        found[parent] = [name for name in files if name.lower().endswith(_EXTENSIONS) and not is_hidden(name)]
+    return [os.path.join(parent, name) for parent in sorted(found) for name in sorted(found[parent])]
+
+
+def inspect_image(path: File) -> ImageFacts:
+    """The file's SHA-256 and size, or an error if it cannot be decoded."""
+    with _naming(path):
+        content = Path(path).read_bytes()
+        with Image.open(io.BytesIO(content)) as image:
+            facts = ImageFacts(hashlib.sha256(content).digest(), image.height, image.width)
+            image.draft(None, (1, 1))  # a JPEG is still read to its end, at a fraction of the cost
+            image.load()
+    return facts
+
+
+def decode(path: File, size: int | None = None) -> np.ndarray:
+    """The RGB pixels as (height, width, 3) uint8, or if `size` is given, resized and as (3, size, size)."""
+    image = open_rgb(path)
+    if size is None:
+        return np.array(image)
+    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR)).transpose(2, 0, 1).copy()
+
+
+def open_rgb(path: File) -> Image.Image:
+    with _naming(path), Image.open(path) as image:
+        return image.convert("RGB")
+
+
+def read_image(path: File, image_size: int = 224) -> Tensor:
+    """The un-augmented input that an image dataset makes of a file: float32, (3, size, size)."""
+    return normalize_(torch.from_numpy(decode(path, image_size)).float())
+
+
+def normalize_(pixels: Tensor) -> Tensor:
+    """From floats in 0..255 to a network's input, in place."""
+    scale, shift = (values.to(pixels.device, non_blocking=True) for values in (_SCALE, _SHIFT))
+    return pixels.mul_(scale).add_(shift)
+
+
+def image_preprocessing(image_size: int) -> dict[str, Any]:
+    return {"kind": "images", "image_size": image_size, "mean": list(MEAN), "std": list(STD)}
+
+
+@contextmanager
+def _naming(path: File) -> Iterator[None]:
+    ImageFile.LOAD_TRUNCATED_IMAGES = True  # the benchmarks hold a few
+    try:
+        yield
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        why = "it is in no known format" if unknown else getattr(error, "strerror", None) or error
+        raise DomainBedError(f"the image {path} cannot be read ({why}): replace or remove it.") from error

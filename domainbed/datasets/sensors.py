@@ -1,0 +1,62 @@
+"""The activity-recognition benchmarks of Lu et al. An environment is named after its subjects."""
+
+from collections.abc import Sequence
+
+from domainbed.datasets.prepared import PreparedDataset
+from domainbed.hparams import HParam, HParams
+
+
+def _channels(places: Sequence[str], sensors: Sequence[str]) -> tuple[str, ...]:
+    return tuple(f"{place}{sensor}_{axis}" for place in places for sensor in sensors for axis in "xyz")
+
+
+class SensorBenchmark(PreparedDataset, register=False):
+    """What `download` needs to know to prepare the store."""
+
+    CLASSES: tuple[str, ...]
+    CHANNELS: tuple[str, ...]
+    WINDOW, STRIDE, RATE_HZ = 200, 100, 100
+
+
+class DSADS(SensorBenchmark):
+    """Daily and Sports Activities (Barshan and Altun): 19 activities, five body units, eight subjects."""
+
+    FOLDER = "DSADS"
+    WINDOW, STRIDE, RATE_HZ = 125, 125, 25
+    CHANNELS = _channels(
+        ("torso_", "right_arm_", "left_arm_", "right_leg_", "left_leg_"), ("acc", "gyro", "mag")
+    )
+    CLASSES = (
+        "sitting", "standing", "lying on back", "lying on right side", "ascending stairs",
+        "descending stairs", "standing in elevator", "moving in elevator", "walking in parking lot",
+        "walking on flat treadmill", "walking on inclined treadmill", "running on treadmill", "stepper",
+        "cross trainer", "cycling horizontal", "cycling vertical", "rowing", "jumping", "basketball",
+    )  # fmt: skip
+
+
+class USCHAD(SensorBenchmark):
+    """The USC Human Activity Dataset (Zhang and Sawchuk): 12 activities, one hip unit, 14 subjects."""
+
+    FOLDER = "USCHAD"
+    HPARAMS = {"sensor_kernel": HParam(6, at_least=1)}
+    CHANNELS = _channels(("",), ("acc", "gyro"))
+    CLASSES = (
+        "walking forward", "walking left", "walking right", "walking upstairs", "walking downstairs",
+        "running forward", "jumping up", "sitting", "standing", "sleeping", "elevator up", "elevator down",
+    )  # fmt: skip
+
+
+class PAMAP2(SensorBenchmark):
+    """Physical Activity Monitoring (Reiss and Stricker): 12 activities, three body units, nine subjects."""
+
+    FOLDER = "PAMAP2"
+    POLICIES = ("drop", "interpolate")
+    HPARAMS = {"pamap2_missing": HParam(POLICIES[0], options=POLICIES)}
+    CHANNELS = _channels(("hand_", "chest_", "ankle_"), ("acc", "gyro", "mag"))
+    CLASSES = (
+        "lying", "sitting", "standing", "walking", "running", "cycling", "Nordic walking", "stairs up",
+        "stairs down", "vacuuming", "ironing", "rope jumping",
+    )  # fmt: skip
+
+    def _store_name(self, hparams: HParams) -> str:
+        return f"{self.FOLDER}/{hparams.get('pamap2_missing', self.POLICIES[0])}"
