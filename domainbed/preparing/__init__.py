@@ -1,0 +1,1 @@
+"""Users' files to examples. `prepare` and `predict` both read through `reading.read_examples`."""

@@ -1,0 +1,86 @@
+"""Which columns are channels, when the user does not say."""
+
+import contextlib
+import re
+from collections.abc import Collection
+
+import numpy as np
+import pyarrow as pa
+
+from domainbed.errors import DomainBedError, warn
+from domainbed.preparing.names import column_key, listing
+from domainbed.preparing.numbers import BadCell, NumberReader, holds_number, is_number_type, without_missing
+from domainbed.preparing.tables import Block, Table
+
+A_TIME = "a time"
+_UNIT = r"(_?[(\[].*[)\]]|_(s|sec|secs|seconds|ms|millis|us|ns|utc|unix|epoch))?"
+_TIME_NAME = re.compile(
+    rf"(t|ts|time|date|date_?time|(elapsed|epoch|unix|arrival|creation)(_?time)?|(milli|micro|nano)?seconds"
+    rf"(_elapsed)?|millis|micros|ms|zeit|.*time_?stamp.*){_UNIT}"
+)
+_INDEX_NAME = re.compile(
+    r"|#|unnamed.*|_*index(_level_\d+_*)?|level_\d|(.*_)?(idx|id)|(row|sample|frame|packet|seq|sequence|subject"
+    r"|user|participant|trial|session|recording|domain|label|class|activity)(_?(id|index|no|nr|num|number|counter))?"
+)
+_SAMPLE = 200
+_ENOUGH_TO_JUDGE = 8
+
+
+def choose_channels(
+    table: Table, block: Block, taken: Collection[int], ordered: bool
+) -> tuple[list[str], dict[str, str]]:
+    """The channels' names, and why each other column is left out, judged from the first block."""
+    channels, left_out = [], {}
+    for place, name in enumerate(table.names):
+        if place in taken:
+            continue
+        reason = _why_not(table, block.columns[place], place, ordered)
+        if reason is None:
+            channels.append(name)
+        elif name or reason != "empty":
+            left_out[name or f"column {place + 1}"] = reason
+    if not channels:
+        reasons = listing(f"{name} is {reason}" for name, reason in left_out.items())
+        raise DomainBedError(
+            f"{table.source} has no column that looks like a channel ({reasons or 'none is left'}): "
+            "name them with --channels."
+        )
+    return channels, left_out
+
+
+def _why_not(table: Table, cells: pa.Array, place: int, ordered: bool) -> str | None:
+    is_text = cells.type == pa.string()
+    cells = (without_missing(cells) if is_text else cells).drop_null().slice(0, _SAMPLE)
+    key = column_key(table.names[place])
+    if _TIME_NAME.fullmatch(key) or pa.types.is_temporal(cells.type):
+        return A_TIME
+    if not len(cells):
+        return "empty"
+    if not key:
+        return "unnamed"
+    if _INDEX_NAME.fullmatch(key):
+        return "an index or identifier"
+    # A column that is partly numbers is a channel, so that its other cells are reported and not passed over.
+    if not (
+        5 * sum(map(holds_number, cells.to_pylist())) >= len(cells) if is_text else is_number_type(cells.type)
+    ):
+        return "text"
+    with contextlib.suppress(BadCell):
+        return _why_not_by_trend(NumberReader(None, ",").read(cells), table.names[place], place == 0, ordered)
+    return None
+
+
+def _why_not_by_trend(values: np.ndarray, name: str, leads: bool, ordered: bool) -> str | None:
+    """Counters and clocks rise from row to row, but for the few rows at which they start again."""
+    steps = np.diff(values)
+    if len(values) < _ENOUGH_TO_JUDGE or np.mean(steps > 0) < 0.9:
+        return None
+    if np.mean(steps == 1) >= 0.9:
+        return "a row counter"
+    if not ordered:
+        return None
+    if leads or values.min() > 1e9:
+        return A_TIME
+    if np.allclose(np.quantile(steps, [0.15, 0.85]), np.median(steps), rtol=0.01, atol=0):
+        warn(f"the channel {name} rises evenly. If it is a clock, pass it as --time.")
+    return None

@@ -1,0 +1,173 @@
+"""What the first lines of a text table show: its encoding, its separator and where its header is."""
+
+import codecs
+import csv
+import io
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from domainbed.errors import DomainBedError
+from domainbed.preparing.names import column_key, listing, tidy
+from domainbed.preparing.numbers import MISSING_MARKS, looks_numeric
+from domainbed.preparing.recipe import MAX_COLUMNS, FileFormat
+
+WINDOWS_ENCODING = "cp1252"
+_SEPARATORS = "\t;|, "  # the first wins a tie: a file with semicolons may have a comma in every number
+_SAMPLE_CHARACTERS = 1 << 20
+_SAMPLE_LINES = 250
+_TITLE_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Layout:
+    encoding: str
+    separator: str
+    names: list[str]
+    lines_above_data: int
+    title_rows: int
+    units_rows: int
+
+
+@dataclass(frozen=True)
+class _Row:
+    cells: list[str]
+    line: int
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+    @property
+    def reach(self) -> int:
+        """The number of cells up to the last that is filled."""
+        return max(place for place, cell in enumerate(self.cells, 1) if cell)
+
+
+def find_layout(path: Path, wanted: Sequence[str], file_format: FileFormat) -> Layout:
+    """`wanted` names the columns that the header is expected to hold."""
+    encoding = _find_encoding(path, file_format.encoding)
+    with open(path, encoding=encoding) as file:
+        text = file.read(_SAMPLE_CHARACTERS)
+    lines = io.StringIO(text).readlines()
+    if len(text) == _SAMPLE_CHARACTERS and len(lines) > 1:
+        lines.pop()  # cut short
+    keys = set(map(column_key, wanted))
+    readings = {separator: _split(lines[:_SAMPLE_LINES], separator) for separator in _SEPARATORS}
+    if not all(readings.values()):
+        raise DomainBedError(f"{path} is empty, or is not a table: export it again as CSV.")
+    separator = max(readings, key=lambda mark: _fit(readings[mark], keys, file_format.columns))
+    rows = readings[separator]
+    if (width := max(len(row.cells) for row in rows)) > MAX_COLUMNS:
+        raise DomainBedError(f"{path} has {width:,} columns, past the limit of {MAX_COLUMNS:,}.")
+
+    if file_format.columns:
+        names = list(file_format.columns)
+        start = next((place for place, row in enumerate(rows) if len(row.cells) >= len(names)), 0)
+        titles, units, data = start, 0, rows[start:]
+    else:
+        titles = _find_header(rows, keys)
+        names, data = rows[titles].cells, rows[titles + 1 :]
+        if not _matches(rows[titles], keys) and _is_data(rows[titles]):
+            raise DomainBedError(
+                f"{path}, row {rows[titles].line}: numbers stand where the header should be. "
+                "Name the columns of a file without a header with --columns."
+            )
+        units = int(_starts_with_units(data))
+        data = data[units:]
+    if not data:
+        raise DomainBedError(f"{path} has no rows below its header ({listing(names)}): export it again.")
+    above = rows[len(rows) - len(data) - 1].line if len(data) < len(rows) else 0
+    return Layout(encoding, separator, _fitted(names, data), above, titles, units)
+
+
+def _find_encoding(path: Path, given: str | None) -> str:
+    """The first that decodes the whole file: the one given, the mark's, or UTF-8 and then Windows's."""
+    with open(path, "rb") as file:
+        start = file.read(4)
+    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        candidates = ["utf-16"]
+    elif start[:3] == codecs.BOM_UTF8:
+        candidates = ["utf-8-sig"]
+    elif not given and b"\0" in start:
+        candidates = ["utf-16-be" if start[0] == 0 else "utf-16-le"]
+    else:
+        candidates = [given] if given else ["utf-8", WINDOWS_ENCODING]
+    for encoding in candidates:
+        try:
+            with open(path, encoding=encoding, newline="") as text:
+                while text.read(1 << 20):
+                    pass
+        except UnicodeError:
+            continue
+        return encoding
+    raise DomainBedError(f"{path} is not {' or '.join(candidates)} text: name its encoding with --encoding.")
+
+
+def _split(lines: list[str], separator: str) -> list[_Row]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
+    try:
+        rows = [_Row([tidy(cell) for cell in cells], reader.line_num) for cells in reader]
+    except csv.Error:  # one cell of 128 KiB: a wide row under the wrong separator
+        return [_Row(["?"], 1)]
+    return [row for row in rows if row.filled]
+
+
+def _matches(row: _Row, keys: set[str]) -> int:
+    return len(keys.intersection(map(column_key, row.cells))) if keys else 0
+
+
+def _usual_width(rows: list[_Row]) -> int:
+    return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
+
+
+def _is_data(row: _Row) -> bool:
+    counts_columns = row.cells[-2:] == [str(len(row.cells) - 2), str(len(row.cells) - 1)]  # pandas' 0,1,2
+    return 2 * sum(map(looks_numeric, row.cells)) >= row.filled and not counts_columns
+
+
+def _find_header(rows: list[_Row], keys: set[str]) -> int:
+    """The row with most of the wanted names; failing that the first full one, or the words just below it."""
+    fullest = max(row.filled for row in rows[len(rows) // 2 :])
+    matches = [_matches(row, keys) for row in rows[:_TITLE_ROWS]]
+    if max(matches):
+        return max(range(len(matches)), key=lambda place: (matches[place], min(rows[place].filled, fullest)))
+    reach = Counter(row.reach for row in reversed(rows)).most_common(1)[0][0]
+    # The first cell of a header is empty above an index.
+    full = [place for place, row in enumerate(rows) if row.reach >= reach and all(row.cells[1:reach])] or [0]
+    words = (place for place in full if not any(map(looks_numeric, rows[place].cells)))
+    first_words = next(words, full[0])
+    # `Rate,100` above a header of two columns is a title; a run of numbers above a row of `NA` is not.
+    titled = all(not looks_numeric(row.cells[0]) for row in rows[:first_words]) and first_words < _TITLE_ROWS
+    return first_words if titled and _is_data(rows[full[0]]) else full[0]
+
+
+def _fit(rows: list[_Row], keys: set[str], columns: Sequence[str] | None) -> tuple[int, bool, bool]:
+    """How well a separator explains the lines; more is better."""
+    width = _usual_width(rows)
+    if columns:
+        return 0, rows[-1].reach == len(columns), width >= len(columns)
+    header = rows[_find_header(rows, keys)]
+    agrees = header.reach <= width <= len(header.cells) + 1 and not _is_data(header)
+    return _matches(header, keys), agrees and header.reach > 1, agrees or rows[-1].reach > 1
+
+
+def _starts_with_units(data: list[_Row]) -> bool:
+    """A row without a number, with words above numbers, and with nothing in common with the next."""
+    if len(data) < 2 or any(map(looks_numeric, data[0].cells)):
+        return False
+    pairs = [(cell, below) for cell, below in zip(data[0].cells, data[1].cells) if cell]
+    above_numbers = [cell for cell, below in pairs if looks_numeric(below)]
+    is_unit = any(cell == "-" or cell not in MISSING_MARKS for cell in above_numbers)
+    return is_unit and all(cell != below for cell, below in pairs)
+
+
+def _fitted(names: list[str], data: list[_Row]) -> list[str]:
+    """The names at the width of the data, where only a separator that ends each line tells them apart."""
+    width = _usual_width(data)
+    if width < len(names) and not any(names[width:]):
+        return names[:width]
+    if width > len(names) and all(row.reach <= len(names) for row in data):
+        return names + [""] * (width - len(names))
+    return names

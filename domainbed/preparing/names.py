@@ -1,0 +1,78 @@
+"""Names of columns, classes and domains: when two are the same, and how they are numbered and listed."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from decimal import Decimal
+
+NO_NAME = -1
+
+
+class BadName(Exception):
+    """The caller says where the name stood."""
+
+
+def tidy(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip(" \t\r\n\0\xa0\u200b\ufeff")
+
+
+def column_key(name: str) -> str:
+    """Equal for `acc_x`, `Acc X` and `ACC.X`."""
+    return re.sub(r"(?<=\w)[\s_.-]+(?=\w)", "_", unicodedata.normalize("NFKC", name).casefold().strip())
+
+
+def lookalike_key(name: str) -> str:
+    """Equal for `walk`, `Walk` and `walk.`, and for `1`, `01` and `1.0`."""
+    key = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
+    if re.fullmatch(r"[-+]?[0-9]{1,20}([.,][0-9]{1,8})?", key):
+        return str(Decimal(key.replace(",", ".")).normalize())
+    return key
+
+
+def listing(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def find_name(name: str, known: list[str]) -> int | None:
+    """The place of `name` in `known`, or else of its only lookalike there."""
+    if name in known:
+        return known.index(name)
+    places = [place for place, other in enumerate(known) if lookalike_key(other) == lookalike_key(name)]
+    return places[0] if len(places) == 1 else None
+
+
+class Vocabulary:
+    """Numbers the names of one role as they first appear. Names are text: `NA` and `01` stay as they are."""
+
+    def __init__(
+        self, lookalikes: str = "keep", ignored: Iterable[str] = (), limit: tuple[int, str] | None = None
+    ) -> None:
+        """`limit` is the most names allowed, and what to tell the user past it."""
+        self.names: list[str] = []
+        self._codes = dict.fromkeys(["", *map(tidy, ignored)], NO_NAME)
+        self._by_key = {lookalike_key(name): name for name in self._codes if name}
+        self._lookalikes = lookalikes
+        self._limit = limit
+
+    def code(self, name: str) -> int:
+        name = tidy(name)
+        if name not in self._codes:
+            self._codes[name] = self._new_code(name)
+        return self._codes[name]
+
+    def _new_code(self, name: str) -> int:
+        if re.search(r"[\x00-\x08\x0a-\x1f]", name):
+            raise BadName(f"{name[:60]!r} holds a line break or control character: remove it.")
+        twin = name if self._lookalikes == "keep" else self._by_key.setdefault(lookalike_key(name), name)
+        if twin != name:
+            if self._lookalikes == "merge":
+                return self._codes[twin]
+            raise BadName(
+                f"{name!r} looks like {twin!r}. Pass --lookalikes merge if they are the same, "
+                "or --lookalikes keep if they differ."
+            )
+        if self._limit and len(self.names) == self._limit[0]:
+            raise BadName(f"{name!r} is past the limit of {self._limit[0]:,} {self._limit[1]}")
+        self.names.append(name)
+        return len(self.names) - 1

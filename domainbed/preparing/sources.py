@@ -1,0 +1,133 @@
+"""Which files to read, and what their paths say about them."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from domainbed.errors import DomainBedError, note
+from domainbed.preparing.names import listing, tidy
+from domainbed.preparing.recipe import ROLES
+from domainbed.preparing.tables import PARQUET_SUFFIXES
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_SUFFIXES = {"tables": (".csv", ".tsv", *PARQUET_SUFFIXES), "arrays": (".npz",), "images": IMAGE_SUFFIXES}
+_TABLES_IF_NOTHING_ELSE = (".txt", ".dat", ".tab")  # beside CSV files, these are notes
+_UNREAD = (".xlsx", ".xls", ".ods", ".mat", ".npy", ".json", ".h5", ".zip", ".gz", ".pkl")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    fields: dict[str, str] = field(default_factory=dict)  # by role
+
+
+class PathPattern:
+    """`{domain}/{label}_{recording}.csv`. `*` skips part of a name, `**` folders; `{label:REGEX}` is exact."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._pieces = re.split(r"(\{(?:[^{}]|\{[^{}]*\})*\}|\*\*/?|\*)", tidy(text).removeprefix("./"))
+        self.roles = [piece[1:-1].partition(":")[0] for piece in self._pieces[1::2] if piece[0] == "{"]
+        if set(self.roles) - set(ROLES) or len(set(self.roles)) < len(self.roles):
+            raise DomainBedError(
+                f"--pattern {text} may hold each of {{domain}}, {{label}} and {{recording}} once; "
+                "write * for any other part."
+            )
+        try:
+            self._greedy, self._lazy = (re.compile(self._regex(more), re.IGNORECASE) for more in ("+", "+?"))
+        except re.error as error:
+            raise DomainBedError(f"--pattern {text} holds a wrong regular expression: {error}.") from None
+
+    def match(self, path: Sequence[str]) -> dict[str, str] | None:
+        text = tidy("/".join(path))
+        longest, shortest = self._greedy.fullmatch(text), self._lazy.fullmatch(text)
+        if not (longest and shortest):
+            return None
+        if longest.groupdict() == shortest.groupdict():
+            return longest.groupdict()
+        # In stairs_up_1.csv only one way of cutting the name makes the recording a number.
+        numbered = [way for way in (longest, shortest) if way.groupdict().get("recording", "")[:1].isdigit()]
+        if len(numbered) == 1:
+            return numbered[0].groupdict()
+        raise DomainBedError(
+            f"--pattern {self.text} fits {text} as {longest.groupdict()} and as {shortest.groupdict()}. "
+            "Narrow a field with a regular expression, such as {domain:[^_]+}."
+        )
+
+    def match_end(self, path: Path) -> dict[str, str] | None:
+        """As `match`, for a file that is not under a known root."""
+        parts = Path(os.path.abspath(path)).parts
+        endings = (self.match(parts[start:]) for start in reversed(range(1, len(parts))))
+        return next((fields for fields in endings if fields is not None), None)
+
+    def _regex(self, more: str) -> str:
+        def translated(piece: str) -> str:
+            if piece[0] == "*":
+                return {"*": f"[^/]{more.replace('+', '*')}", "**": ".*", "**/": "(?:.*/)?"}[piece]
+            role, _, regex = piece[1:-1].partition(":")
+            return f"(?P<{role}>{regex or '[^/]' + more})"
+
+        return "".join(
+            translated(piece) if place % 2 else re.escape(piece) for place, piece in enumerate(self._pieces)
+        )
+
+
+def find_files(source: Path, kinds: Sequence[str], pattern: PathPattern | None) -> tuple[str, list[Source]]:
+    """The files at `source` that fit `pattern`, of whichever of `kinds` is commonest there, and that kind."""
+    if not source.exists():
+        raise DomainBedError(f"{source} does not exist: check the path.")
+    if not source.is_dir():
+        return _kind_of(source, kinds), [_single_file(source, pattern)]
+    paths = list(_walk(source))
+    matches = {path: pattern.match(path.relative_to(source).parts) if pattern else {} for path in paths}
+    sources = [Source(path, fields) for path, fields in matches.items() if fields is not None]
+    by_kind = {kind: _with_suffix(sources, _SUFFIXES[kind]) for kind in kinds}
+    if "tables" in kinds and not any(by_kind.values()):
+        by_kind["tables"] = _with_suffix(sources, _TABLES_IF_NOTHING_ELSE)
+    kind = max(by_kind, key=lambda kind: len(by_kind[kind]))
+    others = sorted(set(paths) - {found.path for found in by_kind[kind]})
+    names = listing((path.relative_to(source).as_posix() for path in others), 3)
+    if not by_kind[kind]:
+        fitting = f" that fit --pattern {pattern.text}" if pattern else ""
+        raise DomainBedError(f"{source} has no {' or '.join(kinds)}{fitting}: it holds {names or 'nothing'}.")
+    if others:
+        note(
+            f"Not read, as they are of another kind{' or do not fit --pattern' if pattern else ''}: {names}."
+        )
+    return kind, by_kind[kind]
+
+
+def _kind_of(path: Path, kinds: Sequence[str]) -> str:
+    suffix = path.suffix.lower()
+    kind = next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), "tables")
+    if kind not in kinds or suffix in _UNREAD or not path.is_file():
+        usable = ", ".join(suffix for kind in kinds for suffix in _SUFFIXES[kind][:3])
+        raise DomainBedError(
+            f"{path} cannot be read here: give a file or a folder of files saved as {usable}."
+        )
+    return kind
+
+
+def _single_file(path: Path, pattern: PathPattern | None) -> Source:
+    fields = pattern.match_end(path) if pattern else {}
+    if fields is None:
+        raise DomainBedError(
+            f"{path} does not fit --pattern: correct the pattern, or name the columns instead."
+        )
+    return Source(path, fields)
+
+
+def _with_suffix(sources: list[Source], suffixes: Sequence[str]) -> list[Source]:
+    return [source for source in sources if source.path.suffix.lower() in suffixes]
+
+
+def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Visible files in a fixed order, following links but not in circles."""
+    if (real := folder.resolve()) in above:
+        return
+    entries = [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "~$", "__MACOSX"))]
+    yield from (path for path in entries if not path.is_dir())
+    for path in filter(Path.is_dir, entries):
+        yield from _walk(path, above | {real})
