@@ -2,6 +2,7 @@
 
 from domainbed import catalog as _catalog
 from domainbed.algorithms.adrmx import ADRMX
+from domainbed.algorithms.ads import ADS
 from domainbed.algorithms.and_mask import ANDMask, SANDMask
 from domainbed.algorithms.arm import ARM
 from domainbed.algorithms.base import REGISTRY as _REGISTRY
@@ -9,6 +10,7 @@ from domainbed.algorithms.base import Algorithm
 from domainbed.algorithms.cad import CAD, AbstractCAD, CondCAD
 from domainbed.algorithms.causirl import AbstractCausIRL, CausIRL_CORAL, CausIRL_MMD
 from domainbed.algorithms.dann import CDANN, DANN, AbstractDANN
+from domainbed.algorithms.dann_grl import DANN_GRL
 from domainbed.algorithms.eqrm import EQRM
 from domainbed.algorithms.erm import ERM
 from domainbed.algorithms.erm_plus_plus import ERMPlusPlus
@@ -23,6 +25,9 @@ from domainbed.algorithms.mixup import Mixup
 from domainbed.algorithms.mldg import MLDG
 from domainbed.algorithms.mmd import CORAL, MMD, AbstractMMD
 from domainbed.algorithms.mtl import MTL
+from domainbed.algorithms.pareto import ParetoGuided
+from domainbed.algorithms.pareto_ads import ParetoADS
+from domainbed.algorithms.pareto_variants import ParetoCORAL, ParetoDANN, ParetoERM
 from domainbed.algorithms.rdm import RDM
 from domainbed.algorithms.rsc import RSC
 from domainbed.algorithms.sagnet import SagNet
@@ -35,12 +40,14 @@ from domainbed.algorithms.vrex import VREx
 
 __all__ = [
     "ADRMX",
+    "ADS",
     "ALGORITHMS",
     "ARM",
     "CAD",
     "CDANN",
     "CORAL",
     "DANN",
+    "DANN_GRL",
     "EQRM",
     "ERM",
     "GILE",
@@ -70,6 +77,11 @@ __all__ = [
     "Fishr",
     "GroupDRO",
     "Mixup",
+    "ParetoADS",
+    "ParetoCORAL",
+    "ParetoDANN",
+    "ParetoERM",
+    "ParetoGuided",
     "SANDMask",
     "SagNet",
     "SelfReg",

@@ -1,0 +1,158 @@
+"""Adversarial data splitting (Gu, Sun and Xu, 2024)."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn import functional as F
+
+from domainbed import networks
+from domainbed.algorithms.base import Algorithm, Metrics, Minibatches, Unlabeled
+from domainbed.algorithms.erm import make_classifier
+from domainbed.algorithms.gradients import gradients, step_along
+from domainbed.algorithms.metrics import as_floats
+from domainbed.algorithms.optimizers import make_optimizer
+from domainbed.algorithms.source_access import SourceAccess
+from domainbed.algorithms.steps import trainable
+from domainbed.devices import to_device
+from domainbed.guidance.hardest_split import HardestSplit, hardest_split, split_by_score
+from domainbed.guidance.network_losses import NetworkLosses
+from domainbed.guidance.pool import Pool
+from domainbed.hparams import HParam, HParams, log_uniform
+
+Batch = tuple[Tensor, Tensor]
+
+
+class CosineClassifier(nn.Module):
+    """Logits are `scale` times the cosine between the features and each class's weights."""
+
+    def __init__(self, in_features: int, num_classes: int, scale: float) -> None:
+        super().__init__()
+        self.weight = nn.Linear(in_features, num_classes, bias=False).weight
+        self.scale = scale
+
+    def forward(self, z: Tensor) -> Tensor:
+        return self.scale * F.linear(F.normalize(z, dim=1), F.normalize(self.weight, dim=1))
+
+
+def meta_gradients(
+    network: nn.Module,
+    loss: Callable[[Tensor, Tensor], Tensor],
+    easy: Batch,
+    hard: Batch,
+    step: float,
+    second_order: bool,
+) -> tuple[dict[str, Tensor], dict[str, list[Tensor]]]:
+    """L(w; easy) and L(w − step·∇L(w; easy); hard), and the gradients of both in the trainable weights w."""
+    named = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+    weights = list(named.values())
+    easy_loss = loss(network(easy[0]), easy[1]).mean()
+    easy_gradient = gradients(easy_loss, weights, create_graph=second_order)
+    stepped = {name: torch.sub(w, g, alpha=step) for (name, w), g in zip(named.items(), easy_gradient)}
+    # The virtual weights' pass gets its own buffers: BatchNorm's statistics describe the real network.
+    buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
+    hard_loss = loss(functional_call(network, (stepped, buffers), (hard[0],)), hard[1]).mean()
+    hard_gradient = gradients(hard_loss, weights)
+    return (
+        {"easy": easy_loss.detach(), "hard": hard_loss.detach()},
+        {"easy": [part.detach() for part in easy_gradient], "hard": list(hard_gradient)},
+    )
+
+
+class ADS(Algorithm):
+    """Meta-learns across the hardest split of the training set; needs no domain labels (Gu et al., 2024)."""
+
+    HPARAMS = {
+        "ads_fraction": HParam(0.5, above=0, below=1),
+        "ads_step": HParam(0.01, log_uniform(-5, -1), at_least=0),
+        "ads_scale": HParam(16.0, above=0),
+        "ads_margin": HParam(0.2, at_least=0),
+        "ads_every": HParam(100, at_least=1),
+        "ads_pool": HParam(2048, at_least=2),
+        "ads_rounds": HParam(5, at_least=1),
+        "ads_split": HParam("adversarial", options=("adversarial", "loss", "random")),
+        "ads_normalize": HParam(True),
+        "ads_second_order": HParam(False),
+    }
+
+    def __init__(
+        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: HParams
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.featurizer = networks.Featurizer(input_shape, hparams)
+        width = self.featurizer.n_outputs
+        self.classifier: nn.Module = (
+            CosineClassifier(width, num_classes, hparams.get("ads_scale", 16.0))
+            if hparams.get("ads_normalize", True)
+            else make_classifier(width, num_classes, hparams)
+        )
+        self.network = nn.Sequential(self.featurizer, self.classifier)
+        self.optimizer = make_optimizer(self.network.parameters(), hparams)
+        self._sources = SourceAccess()
+        self._own_pool: Pool | None = None
+        self._split: HardestSplit | None = None  # its indices are the pool's
+        self._steps = 0
+
+    def receive_source_splits(self, sources: Pool) -> None:
+        self._sources.offered = sources
+
+    def predict(self, x: Tensor) -> Tensor:
+        return self.network(x)
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
+        self._sources.observe(minibatches)
+        losses, terms = self._two_terms(minibatches)
+        return self._descend([easy + hard for easy, hard in zip(terms["easy"], terms["hard"])], losses)
+
+    def _two_terms(self, minibatches: Minibatches) -> tuple[dict[str, Tensor], dict[str, list[Tensor]]]:
+        rows = sum(len(y) for _, y in minibatches)
+        # A pool of batches seen is tiny at first, so it is split again each time that it doubles.
+        doubled = self._sources.offered is None and self._steps.bit_count() == 1
+        if self._split is None or doubled or self._steps % self.hparams["ads_every"] == 0:
+            self._split = self._new_split(rows)
+        self._steps += 1
+        easy, hard = self._draw(self._split.easy, rows), self._draw(self._split.hard, rows)
+        step, second_order = self.hparams["ads_step"], self.hparams["ads_second_order"]
+        return meta_gradients(self.network, self._margin_losses, easy, hard, step, second_order)
+
+    def _descend(self, gradient: Sequence[Tensor], losses: dict[str, Tensor]) -> Metrics:
+        assert self._split is not None
+        step_along(gradient, trainable(self.network), self.optimizer)
+        split = {"ads_objective": self._split.objective, "ads_rounds": float(self._split.rounds)}
+        return as_floats(loss=losses["easy"], hard_loss=losses["hard"]) | split
+
+    def _margin_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if isinstance(self.classifier, CosineClassifier):
+            is_true_class = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
+            logits = logits - self.classifier.scale * self.hparams["ads_margin"] * is_true_class
+        return F.cross_entropy(logits, labels, reduction="none")
+
+    def _new_split(self, batch_size: int) -> HardestSplit:
+        pool = self._sources.pool()
+        self._own_pool = pool if self._sources.offered is None else None
+        members = torch.randperm(len(pool.labels))[: self.hparams["ads_pool"]]
+        members = members.repeat(2) if len(members) == 1 else members
+        examples = NetworkLosses(self.network, self._margin_losses, pool, members, batch_size)
+        fraction, kind = self.hparams["ads_fraction"], self.hparams["ads_split"]
+        self.network.eval()
+        try:
+            if kind == "adversarial":
+                # `members` is in random order, so its first is a random example.
+                split = hardest_split(
+                    examples, fraction, self.hparams["ads_step"], self.hparams["ads_rounds"], 0
+                )
+                objective = split.objective
+            else:
+                losses = examples.losses().cpu()
+                split = split_by_score(losses if kind == "loss" else torch.rand(len(members)), fraction)
+                objective = losses[split.hard].mean().item()
+        finally:
+            self.network.train(self.training)
+        return HardestSplit(members[split.easy], members[split.hard], objective, split.rounds)
+
+    def _draw(self, side: Tensor, rows: int) -> Batch:
+        pool = self._own_pool or self._sources.pool()
+        indices = side[torch.randint(len(side), (rows,))].sort().values
+        x = pool.inputs(indices, seed=int(torch.randint(2**31, ())))
+        return x, to_device(pool.labels[indices], x.device)

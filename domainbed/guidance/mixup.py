@@ -1,0 +1,103 @@
+"""Lu et al.'s two Mixup sets: OPTD, which steers optimisation, and VALD, which selects models."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from domainbed.devices import to_device
+from domainbed.guidance.pool import Pool
+
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
+
+
+@dataclass(frozen=True)
+class MixedBatch:
+    x: Tensor
+    first_labels: Tensor
+    second_labels: Tensor
+    lam: Tensor
+
+    def losses(self, logits: Tensor) -> Tensor:
+        """Each example's cross-entropy against its soft label."""
+        first = F.cross_entropy(logits, self.first_labels, reduction="none")
+        second = F.cross_entropy(logits, self.second_labels, reduction="none")
+        return self.lam * first + (1 - self.lam) * second
+
+
+@dataclass(frozen=True)
+class MixupSet:
+    """Example k is `lam[k]·x[first[k]] + (1 − lam[k])·x[second[k]]`, mixed only when it is asked for."""
+
+    first: Tensor
+    second: Tensor
+    lam: Tensor
+
+    def __len__(self) -> int:
+        return len(self.lam)
+
+    def batch(self, pool: Pool, rows: Tensor) -> MixedBatch:
+        first, second = self.first[rows], self.second[rows]
+        x = pool.inputs(second)
+        lam = to_device(self.lam[rows], x.device)
+        x.lerp_(pool.inputs(first), lam.to(x.dtype).view(-1, *[1] * (x.dim() - 1)))
+        return MixedBatch(
+            x, to_device(pool.labels[first], x.device), to_device(pool.labels[second], x.device), lam
+        )
+
+    def batches(self, pool: Pool, size: int) -> Iterator[MixedBatch]:
+        """The whole set, in batches of at least `size` if it has that many: BatchNorm needs no stragglers."""
+        for rows in torch.arange(len(self)).tensor_split(max(1, len(self) // size)):
+            yield self.batch(pool, rows)
+
+
+def optd(pool: Pool, size: int, alpha: float, seed: int) -> MixupSet:
+    """Half mixes one class across domains, and half any classes within a domain, in random order."""
+    random = np.random.default_rng(seed)
+    labels, domains = pool.labels.numpy(), pool.domains.numpy()
+    first = _cover(len(labels), size, random)
+    same_class = _partners(first, labels, random, unlike=domains)
+    same_class = np.where(same_class == first, _partners(first, labels, random), same_class)
+    same_domain = _partners(first, domains, random)
+    second = np.where(random.permutation(size) < size // 2, same_domain, same_class)
+    return _mixup_set(first, second, alpha, random)
+
+
+def vald(pool: Pool, size: int, alpha: float, seed: int) -> MixupSet:
+    """Mixes within a class, from any domains, so that every example keeps a hard label."""
+    random = np.random.default_rng(seed)
+    first = _cover(len(pool.labels), size, random)
+    return _mixup_set(first, _partners(first, pool.labels.numpy(), random), alpha, random)
+
+
+def _mixup_set(first: np.ndarray, second: np.ndarray, alpha: float, random: np.random.Generator) -> MixupSet:
+    lam = random.beta(alpha, alpha, len(first)).astype(np.float32)
+    return MixupSet(torch.from_numpy(first), torch.from_numpy(second), torch.from_numpy(lam))
+
+
+def _cover(count: int, size: int, random: np.random.Generator) -> np.ndarray:
+    """`size` indices below `count` in random order, none repeated before all are used."""
+    return np.concatenate([random.permutation(count) for _ in range(-(-size // count))])[:size]
+
+
+def _partners(
+    anchors: np.ndarray, group: np.ndarray, random: np.random.Generator, unlike: np.ndarray | None = None
+) -> np.ndarray:
+    """For each anchor, a uniform draw from the others of its `group` that differ from it in `unlike`.
+
+    An anchor that has no such partner is its own.
+    """
+    unlike = np.arange(len(group)) if unlike is None else unlike
+    cell = group * (unlike.max() + 1) + unlike
+    order = np.argsort(cell, kind="stable")
+    # In this order a group is one stretch, and the examples to avoid are one stretch inside it.
+    group_start, group_end = (np.searchsorted(group[order], group[anchors], side) for side in _SIDES)
+    cell_start, cell_end = (np.searchsorted(cell[order], cell[anchors], side) for side in _SIDES)
+    candidates = (group_end - group_start) - (cell_end - cell_start)
+    position = group_start + random.integers(np.maximum(candidates, 1))
+    position += np.where(position >= cell_start, cell_end - cell_start, 0)
+    return np.where(candidates > 0, order[np.minimum(position, len(order) - 1)], anchors)

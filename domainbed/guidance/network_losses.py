@@ -1,0 +1,72 @@
+"""A network's per-example losses and their derivatives, without per-example gradients."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from domainbed.devices import to_device
+from domainbed.guidance.hardest_split import Gradient
+from domainbed.guidance.pool import Pool
+
+Loss = Callable[[Tensor, Tensor], Tensor]  # logits and labels to one loss per example
+
+_KEEP_BYTES = 2**28
+
+
+class NetworkLosses:
+    """The `Examples` of `hardest_split`, for some of a pool's examples. The network must be in eval mode."""
+
+    def __init__(self, network: nn.Module, loss: Loss, pool: Pool, members: Tensor, batch_size: int) -> None:
+        self._network, self._loss, self._pool, self._members = network, loss, pool, members
+        self._batch_size = batch_size
+        self._parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        self._kept: list[tuple[Tensor, Tensor]] = []
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    @torch.no_grad()
+    def losses(self) -> Tensor:
+        return torch.cat([self._loss(self._network(x), y) for x, y in self._all_batches()])
+
+    def gradient(self, indices: Tensor, coefficients: Tensor) -> Gradient:
+        parameters = list(self._parameters.values())
+        total = [torch.zeros_like(parameter) for parameter in parameters]
+        for rows, weights in zip(indices.split(self._batch_size), coefficients.split(self._batch_size)):
+            x, y = self._batch(rows)
+            loss = (self._loss(self._network(x), y) * to_device(weights, x.device)).sum()
+            torch._foreach_add_(total, torch.autograd.grad(loss, parameters, materialize_grads=True))
+        return total
+
+    @torch.no_grad()
+    def losses_and_slopes(self, direction: Gradient) -> tuple[Tensor, Tensor]:
+        """One Jacobian-vector product per batch."""
+        # Fused attention kernels have no forward-mode derivative.
+        with forward_ad.dual_level() as level, sdpa_kernel(SDPBackend.MATH):
+            # `forward_ad.make_dual` would first spend a second scripting rules that only second derivatives use.
+            duals = {
+                name: torch._make_dual(parameter.detach(), tangent, level)
+                for (name, parameter), tangent in zip(self._parameters.items(), direction)
+            }
+            pairs = [
+                forward_ad.unpack_dual(self._loss(functional_call(self._network, duals, (x,)), y))
+                for x, y in self._all_batches()
+            ]
+            losses, slopes = zip(*pairs)
+            return torch.cat(losses), torch.cat(slopes)
+
+    def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        x = self._pool.inputs(self._members[rows])
+        return x, to_device(self._pool.labels[self._members[rows]], x.device)
+
+    def _all_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Every round reads the same examples, so as many as fit are fetched once."""
+        for number, rows in enumerate(torch.arange(len(self)).split(self._batch_size)):
+            batch = self._kept[number] if number < len(self._kept) else self._batch(rows)
+            if number == len(self._kept) and (number + 1) * batch[0].nbytes <= _KEEP_BYTES:
+                self._kept.append(batch)
+            yield batch
