@@ -1,6 +1,7 @@
 """Errors and notes meant for the user: one line that names the cause and the fix."""
 
 import difflib
+import functools
 import importlib
 import sys
 from collections.abc import Iterable
@@ -31,6 +32,11 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     note(f"warning: {message}")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warn(message)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -86,7 +86,9 @@ class TrainConfig:
         self._require("seed", type(self.seed) is int and 0 <= self.seed < 2**32, "from 0 to 2^32 - 1")
         for name in ("steps", "checkpoint_freq", "threads"):
             value = getattr(self, name)
-            self._require(name, value is None or (type(value) is int and value > 0), "a positive whole number")
+            self._require(
+                name, value is None or (type(value) is int and value > 0), "a positive whole number"
+            )
         for name in ("holdout_fraction", "uda_holdout_fraction"):
             value = getattr(self, name)
             self._require(name, isinstance(value, int | float) and 0 <= value < 1, "at least 0 and below 1")
@@ -127,6 +129,8 @@ def check_test_envs(test_envs: Sequence[int], dataset: str, environments: Sequen
     listing = ", ".join(f"{index} ({name})" for index, name in enumerate(environments))
     for env in test_envs:
         if env >= len(environments):
-            raise DomainBedError(f"--test_envs {env} is not an environment of {dataset}, which has {listing}.")
+            raise DomainBedError(
+                f"--test_envs {env} is not an environment of {dataset}, which has {listing}."
+            )
     if len(test_envs) >= len(environments):
         raise DomainBedError(f"--test_envs leaves no environment of {dataset} to train on; it has {listing}.")

@@ -1,0 +1,41 @@
+"""Named sets of hyperparameters. They replace defaults and draws, and `--hparams` replaces them."""
+
+from collections.abc import Callable
+
+from domainbed.errors import DomainBedError, suggestion
+from domainbed.hparams import DatasetTraits, HParams
+
+
+def _domainbed2020(dataset: DatasetTraits) -> HParams:
+    """The network of the DomainBed paper: torchvision's ResNet-50 with frozen BatchNorm."""
+    return {"resnet18": False, "resnet50_augmix": False, "freeze_bn": True, "vit": False, "dinov2": False}
+
+
+def _mixup_guided(dataset: DatasetTraits) -> HParams:
+    """Lu et al.'s recipe for the dataset, and their guidance as the paper writes it."""
+    recipe: HParams = {"weight_decay": 5e-4, "batch_size": 32}
+    if dataset.family == "sensors":
+        recipe |= {"optimizer": "adam", "lr": 0.01, "adam_beta1": 0.5, "adam_beta2": 0.9}
+    elif dataset.family == "large_images":
+        recipe |= {"resnet18": True, "resnet50_augmix": False, "resnet_dropout": 0.0, "freeze_bn": False}
+        recipe |= {"optimizer": "sgd", "lr": 1e-3, "sgd_momentum": 0.9, "sgd_nesterov": True}
+        recipe |= {"lr_drop_at": "0.7,0.9", "lr_drop_factor": 0.1}
+    else:
+        raise DomainBedError(
+            f"--preset mixup_guided has recipes for sensor data and photographs, and {dataset.name} is neither."
+        )
+    return recipe | {"pareto_heads": "weighted", "pareto_anchor": False, "optd_weight": 0.0}
+
+
+PRESETS: dict[str, Callable[[DatasetTraits], HParams]] = {
+    "domainbed2020": _domainbed2020,
+    "mixup_guided": _mixup_guided,
+}
+
+
+def preset_values(name: str, dataset: DatasetTraits) -> HParams:
+    if name not in PRESETS:
+        raise DomainBedError(
+            f"unknown --preset {name!r}.{suggestion(name, PRESETS)} There are {', '.join(PRESETS)}."
+        )
+    return PRESETS[name](dataset)

@@ -1,0 +1,22 @@
+"""Train in ERM++'s two stages: find the learning-rate drops on held-out data, then replay them on all data."""
+
+import sys
+
+from domainbed.errors import DomainBedError
+from domainbed.scripts._command import Argv, command
+from domainbed.scripts._train_flags import parse_train_flags
+
+
+@command
+def main(argv: Argv) -> None:
+    config = parse_train_flags("train_autolr", __doc__, argv)
+    if not config.holdout_fraction:
+        raise DomainBedError("train_autolr needs held-out source data: give a --holdout_fraction above 0.")
+    from domainbed.training.run import execute
+    from domainbed.training.schedules import AutoLRSchedule
+
+    execute(config, AutoLRSchedule)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

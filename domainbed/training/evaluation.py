@@ -1,0 +1,112 @@
+"""Running a model over whole splits."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from domainbed.registry import is_built_in
+from domainbed.seeds import seed_hash
+from domainbed.training.batches import Batch, Feeder, Request
+
+_UPSTREAM_BATCH = 64
+# Input values per batch: what keeps a CPU in its cache, and what keeps a GPU busy.
+_CPU_VALUES = 2**20
+_ACCELERATOR_VALUES = 2**25
+
+
+@dataclass(frozen=True)
+class Outputs:
+    logits: Tensor
+    labels: Tensor
+    features: Tensor | None = None  # what the last linear layer was given, if asked for and there is one
+    has_bias: bool = False
+
+    def correct(self) -> int:
+        return int((self.predictions() == self.labels).sum())
+
+    def accuracy(self) -> float:
+        return self.correct() / len(self.labels)
+
+    def predictions(self) -> Tensor:
+        # One logit stands for two classes, as in DomainBed.
+        return (self.logits[:, 0] > 0).long() if self.logits.shape[1] == 1 else self.logits.argmax(dim=1)
+
+
+def predicts_from_batch(algorithm: nn.Module) -> bool:
+    """Whether predictions may depend on the batch. Of a plugin that cannot be known."""
+    return not is_built_in(type(algorithm)) or bool(algorithm.PREDICTS_FROM_BATCH)
+
+
+def evaluation_batch_size(algorithm: nn.Module, input_shape: Iterable[int], device: torch.device) -> int:
+    if predicts_from_batch(algorithm):
+        return _UPSTREAM_BATCH
+    values = _CPU_VALUES if device.type == "cpu" else _ACCELERATOR_VALUES
+    return int(np.clip(values // np.prod(tuple(input_shape)), 8, 2048))
+
+
+def evaluation_order(indices: np.ndarray, trial_seed: int, env: int, split: str) -> np.ndarray:
+    """A split's indices, shuffled as the trial fixes, since ARM's and MTL's predictions depend on the batch."""
+    return np.random.default_rng(seed_hash(trial_seed, env, split, "evaluation")).permutation(indices)
+
+
+@contextlib.contextmanager
+def evaluating(algorithm: nn.Module) -> Iterator[None]:
+    algorithm.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        algorithm.train()
+
+
+def run_model(
+    algorithm: Any, batches: Iterable[Batch], with_features: bool, poll: Callable[[], None]
+) -> Outputs:
+    """`poll` is called between batches, and may raise."""
+    calls: list[tuple[nn.Linear, Tensor, Tensor]] = []
+
+    def remember(layer: nn.Linear, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        calls[:] = [(layer, inputs[0], output)] if inputs else []
+
+    logits, labels, features = [], [], []
+    has_bias = False
+    with contextlib.ExitStack() as hooks:
+        for layer in algorithm.modules() if with_features else ():
+            if type(layer) is nn.Linear:
+                hooks.enter_context(layer.register_forward_hook(remember))
+        for x, y in batches:
+            poll()
+            logits.append(algorithm.predict(x))
+            labels.append(y)
+            if calls and calls[0][2] is logits[-1]:
+                features.append(calls[0][1])
+                has_bias = calls[0][0].bias is not None
+    ends_in_linear = len(features) == len(logits)
+    return Outputs(
+        torch.cat(logits).float(),
+        torch.cat(labels),
+        torch.cat(features).float() if ends_in_linear else None,
+        has_bias,
+    )
+
+
+def split_batches(feeder: Feeder, size: int, trial_seed: int, seed: int) -> Iterator[Iterator[Batch]]:
+    """For each of the feeder's splits, its batches, augmented if its training batches are."""
+    requests: list[list[Request]] = []
+    for position, split in enumerate(feeder.splits):
+        order = evaluation_order(split.indices.numpy(), trial_seed, split.env, split.name)
+        # A test environment is read the same way at every step, and by an exported model.
+        key = (trial_seed if split.is_test else seed, split.env, split.name)
+        requests.append([
+            (position, order[start : start + size], seed_hash(*key, start) if split.environment.augments else None)
+            for start in range(0, len(order), size)
+        ])  # fmt: skip
+    with contextlib.closing(feeder.batches(itertools.chain.from_iterable(requests))) as batches:
+        for of_split in requests:
+            yield itertools.islice(batches, len(of_split))

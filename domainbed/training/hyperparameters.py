@@ -1,0 +1,34 @@
+"""A run's hyperparameters: defaults or draws, then the preset, then the user's values, checked."""
+
+from domainbed.errors import suggestion, warn_once
+from domainbed.hparams import HParams
+from domainbed.hparams_registry import dataset_traits, declared_hparams
+from domainbed.presets import preset_values
+from domainbed.seeds import seed_hash
+from domainbed.training.config import TrainConfig, parse_hparams
+from domainbed.training.schedules import drop_fractions
+
+# What other toolkits call them; spelling alone would not find these.
+_ALIASES = {"learning_rate": "lr", "wd": "weight_decay", "bs": "batch_size", "momentum": "sgd_momentum"}
+
+
+def resolve_hparams(config: TrainConfig, algorithm: type, dataset: type) -> HParams:
+    traits = dataset_traits(config.dataset, dataset)
+    declared = declared_hparams(algorithm, traits)
+    trial = 0 if config.fixed_hparams else config.trial_seed
+    seed = seed_hash(config.hparams_seed, trial) if config.hparams_seed else None
+    values = {name: hparam.value(name, seed) for name, hparam in declared.items()}
+    if config.preset is not None:
+        values |= {
+            name: value for name, value in preset_values(config.preset, traits).items() if name in declared
+        }
+    for name, value in parse_hparams(config.hparams).items():
+        if name in declared:
+            values[name] = declared[name].checked(name, value)
+            continue
+        # Kept all the same: plugins read keys that they never declare.
+        values[name] = value
+        hint = f" Did you mean {_ALIASES[name]}?" if name in _ALIASES else suggestion(name, declared)
+        warn_once(f"{config.algorithm} on {config.dataset} declares no hyperparameter {name!r}.{hint}")
+    drop_fractions(values["lr_drop_at"])
+    return values

@@ -1,0 +1,104 @@
+"""What a run prints, and its copies in out.txt and err.txt."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from domainbed.runs.folder import RunFolder
+
+
+class Tee:
+    """Writes to a file and to `stream`, by default the standard output of the moment."""
+
+    def __init__(self, fname: str | os.PathLike[str], mode: str = "a", stream: TextIO | None = None) -> None:
+        self.stdout = stream or sys.stdout
+        self.file = open(fname, mode, encoding="utf-8", errors="replace")  # noqa: SIM115
+
+    def write(self, message: str) -> int:
+        self.stdout.write(message)
+        # A full disk must not hide the message that says so, and a handler may keep us past the run.
+        with contextlib.suppress(OSError, ValueError):
+            self.file.write(message)
+        if "\n" in message:
+            self.flush()
+        return len(message)
+
+    def flush(self) -> None:
+        self.stdout.flush()
+        with contextlib.suppress(OSError, ValueError):
+            self.file.flush()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.file.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stdout, name)
+
+
+@contextlib.contextmanager
+def copying_output(folder: Path) -> Iterator[None]:
+    out: Any = Tee(folder / "out.txt")
+    err: Any = Tee(folder / "err.txt", stream=sys.stderr)
+    with (
+        contextlib.closing(out),
+        contextlib.closing(err),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        yield
+
+
+def print_settings(title: str, settings: Mapping[str, Any]) -> None:
+    print(f"{title}:\n" + "".join(f"\t{name}: {value}\n" for name, value in sorted(settings.items())), end="")
+
+
+class RecordPrinter:
+    """One row per checkpoint, under a header that is repeated whenever the keys change."""
+
+    def __init__(self) -> None:
+        self._keys: list[str] = []
+
+    def print(self, record: Mapping[str, Any]) -> None:
+        keys = sorted(record.keys() - {"args", "hparams"})
+        if keys != self._keys:
+            self._keys = keys
+            print("  ".join(key.ljust(12) for key in keys).rstrip())
+        cells = (
+            f"{record[key]:.10f}"[:12] if isinstance(record[key], float) else str(record[key]) for key in keys
+        )
+        print("  ".join(cell.ljust(max(12, len(key))) for key, cell in zip(keys, cells)).rstrip())
+
+
+def print_selected(folder: RunFolder) -> None:
+    """For each source-only selection method, the chosen step and its accuracies."""
+    manifest, selected = folder.manifest(), folder.selected()
+    if not (manifest and selected):
+        return
+    dataset, tests = manifest["dataset"], manifest["args"]["test_envs"]
+    columns = {
+        f"env{env}_{'in' if env in tests else 'out'}_acc": f"{about['name']} ({'target' if env in tests else 'source'})"
+        for env, about in enumerate(dataset["environments"])
+    }
+    # `train_autolr` repeats the steps in its second stage; the selected ones are the first stage's.
+    records = {record["step"]: record for record in reversed(folder.records())}
+    rows = [["selection", "step", "score", *columns.values(), "model"]]
+    for method, best in selected.items():
+        record = records.get(best["step"], {})
+        accuracies = [f"{100 * record[key]:.1f}" if key in record else "-" for key in columns]
+        rows.append(
+            [method, str(best["step"]), f"{best['score']:.4f}", *accuracies, best["file"] or "not saved"]
+        )
+    name = dataset["name"] + (" (simulated data)" if dataset["simulated"] else "")
+    print(f"\nCheckpoints of {manifest['args']['algorithm']} on {name}, chosen without the target.")
+    print("Accuracy in %: on a source's held-out split, and on a target's *in* split.")
+    _print_aligned(rows)
+
+
+def _print_aligned(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())

@@ -1,0 +1,57 @@
+"""Process-wide settings of torch for the length of a run."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@contextlib.contextmanager
+def torch_settings(device: torch.device, threads: int, precision: str) -> Iterator[None]:
+    """Deterministic cuDNN, TF32 only when asked for, and no slow denormal arithmetic."""
+    with contextlib.ExitStack() as undo:
+        if threads != torch.get_num_threads():
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        torch.set_flush_denormal(True)
+        undo.callback(torch.set_flush_denormal, False)
+        if device.type == "cuda":
+            undo.enter_context(torch.cuda.device(device))
+            tf32 = precision != "fp32"
+            undo.enter_context(
+                torch.backends.cudnn.flags(True, benchmark=False, deterministic=True, allow_tf32=tf32)
+            )
+            undo.callback(
+                setattr, torch.backends.cuda.matmul, "allow_tf32", torch.backends.cuda.matmul.allow_tf32
+            )
+            torch.backends.cuda.matmul.allow_tf32 = tf32
+            torch.cuda.reset_peak_memory_stats(device)
+        yield
+
+
+def step_precision(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
+    if precision != "bf16":
+        return contextlib.nullcontext()
+    # An update may use the weights again after changing them, which a cached cast would miss.
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+
+def compile_featurizers(algorithm: nn.Module) -> None:
+    """Compile in place, so that the state dict keeps its keys."""
+    import torch._functorch.config
+
+    torch._functorch.config.donated_buffer = False  # many algorithms go backward through one graph twice
+    for module in algorithm.modules():
+        if hasattr(module, "n_outputs"):
+            module.compile()
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    return torch.cuda.max_memory_allocated(device) / 2**30 if device.type == "cuda" else 0.0
+
+
+def uncompiled(compiled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Evaluation stays eager, so that an exported model reproduces it."""
+    return torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext()

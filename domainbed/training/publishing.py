@@ -1,0 +1,100 @@
+"""Putting a checkpoint into the run folder: its record, and the model if it is some method's best."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from domainbed import atomic, model_selection
+from domainbed.runs.folder import RECORDS, SELECTED, RunFolder, best_model_name
+from domainbed.training.config import TrainConfig
+from domainbed.training.data import Data
+from domainbed.training.manifest import plain
+from domainbed.training.progress import Progress, save_tensors
+
+MODEL_FORMAT_VERSION = 1
+
+
+def update_selected(
+    progress: Progress, record: dict[str, Any], confusion: dict[str, Any], saving: bool
+) -> None:
+    """Note the methods whose best this checkpoint is. The earliest step wins a tie."""
+    for method in model_selection.checkpoint_methods():
+        score = method.checkpoint_score(record)
+        best = progress.selected.get(method.KEY)
+        if score is not None and (best is None or score > best["score"]):
+            file = best_model_name(method.KEY) if saving else None
+            progress.selected[method.KEY] = {
+                "step": record["step"],
+                "score": float(score),
+                "file": file,
+                "confusion": confusion,
+            }
+
+
+class Publisher:
+    def __init__(self, folder: RunFolder, config: TrainConfig, data: Data) -> None:
+        self._folder, self._config, self._data = folder, config, data
+
+    def publish(self, progress: Progress, hparams: dict[str, Any]) -> None:
+        """Bring the folder to the state of `progress`. Doing it again after a crash changes nothing."""
+        records = self._folder.path / RECORDS
+        if records.exists() and records.stat().st_size > progress.records_bytes:
+            os.truncate(records, progress.records_bytes)
+        record = progress.unpublished
+        if record is None:
+            return
+        improved = [
+            best
+            for best in progress.selected.values()
+            if best["step"] == record["step"] and not progress.stage
+        ]
+        names = [best["file"] for best in improved if best["file"]]
+        if self._config.save_model_every_checkpoint:
+            names.append(f"model_step{record['step']}.pkl")
+        self.save_model(progress, hparams, names)
+        if improved:
+            self._folder.write_versioned(SELECTED, {"methods": progress.selected})
+        atomic.append_line(records, json.dumps(record, sort_keys=True))
+        progress.records_bytes, progress.unpublished = records.stat().st_size, None
+
+    def save_model(self, progress: Progress, hparams: dict[str, Any], names: list[str]) -> None:
+        """Write the model once, under all of `names`."""
+        if not names or self._config.skip_model_save:
+            return
+        contents = {
+            "format_version": MODEL_FORMAT_VERSION,
+            "args": self._config.as_args(),
+            "model_input_shape": self._data.input_shape,
+            "model_num_classes": self._data.num_classes,
+            "model_num_domains": len(self._data.environments) - len(self._config.test_envs),
+            "model_hparams": plain(hparams),
+            "model_step": progress.steps_done - 1,
+            "model_dict": _on_cpu(progress.algorithm.state_dict()),
+        }
+        first, *others = (self._folder.path / name for name in names)
+        with atomic.replacing(first) as scratch:
+            save_tensors(contents, scratch)
+        for other in others:
+            with atomic.replacing(other) as scratch:
+                _link_or_copy(first, scratch)
+
+
+def _on_cpu(state: dict[str, Any]) -> dict[str, Any]:
+    """A state dict that opens without a GPU. ERM lists each tensor under two keys; it is still stored once."""
+    copies: dict[Any, Any] = {}
+    for key, value in state.items():
+        if hasattr(value, "is_cpu") and not value.is_cpu:
+            identity = (value.data_ptr(), value.shape, value.stride(), value.dtype)
+            if identity not in copies:
+                copies[identity] = value.cpu()
+            state[key] = copies[identity]
+    return state
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

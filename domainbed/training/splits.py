@@ -1,0 +1,159 @@
+"""Cutting each environment into its *in*, *out* and *uda* splits, with DomainBed's seeds."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset
+
+from domainbed.datasets.environment import Environment
+from domainbed.devices import to_device
+from domainbed.errors import DomainBedError
+from domainbed.seeds import seed_hash
+from domainbed.training.config import TrainConfig
+from domainbed.training.data import Data
+
+
+def split_dataset(dataset: Any, n: int, seed: int = 0) -> tuple[Subset[Any], Subset[Any]]:
+    """A random `n` examples, and the rest."""
+    if not 0 <= n <= len(dataset):
+        raise ValueError(f"cannot take {n} examples from a dataset of {len(dataset)}")
+    order = np.random.RandomState(seed).permutation(len(dataset)).tolist()
+    return Subset(dataset, order[:n]), Subset(dataset, order[n:])
+
+
+@dataclass(frozen=True)
+class Split:
+    """Some of one environment's examples."""
+
+    env: int
+    name: str  # in, out or uda
+    environment: Environment
+    indices: Tensor
+    device: torch.device
+    is_test: bool
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def labels(self) -> Tensor:
+        return self.environment.labels[self.indices]
+
+    def finish(self, loaded: Tensor, seed: int | None) -> Tensor:
+        return self.environment.finish(to_device(loaded, self.device), seed)
+
+    def inputs(self, rows: Tensor, seed: int | None = None) -> Tensor:
+        """The examples at these positions of the split, on the device."""
+        return self.finish(self.environment.load(self.indices[rows], seed), seed)
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Every split that has examples, in order of environment."""
+
+    all: list[Split]
+
+    @property
+    def training(self) -> list[Split]:
+        return [split for split in self.all if split.name == "in" and not split.is_test]
+
+    @property
+    def validation(self) -> list[Split]:
+        return [split for split in self.all if split.name == "out" and not split.is_test]
+
+    @property
+    def unlabeled(self) -> list[Split]:
+        return [split for split in self.all if split.name == "uda"]
+
+
+def make_splits(data: Data, config: TrainConfig, device: torch.device) -> Splits:
+    splits = []
+    for env, environment in enumerate(data.environments):
+        where = f"domain {data.environment_names[env]} of {data.name}"
+        is_test = env in config.test_envs
+        for name, indices in split_indices(environment, env, config, where).items():
+            if len(indices):
+                splits.append(Split(env, name, environment, torch.from_numpy(indices), device, is_test))
+    result = Splits(splits)
+    if config.task == "domain_adaptation" and not result.unlabeled:
+        raise DomainBedError(
+            f"--uda_holdout_fraction {config.uda_holdout_fraction} leaves no unlabelled example to adapt to: raise it."
+        )
+    return result
+
+
+def split_indices(
+    environment: Environment, env: int, config: TrainConfig, where: str = ""
+) -> dict[str, np.ndarray]:
+    """The indices of environment number `env` that are *in*, *out* and *uda*."""
+    seed = seed_hash(config.trial_seed, env)
+    is_test = env in config.test_envs
+
+    def cut(indices: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+        count = int(len(indices) * fraction)
+        if config.split_by == "example":
+            shuffled = indices[np.random.RandomState(seed).permutation(len(indices))]
+            return shuffled[:count], shuffled[count:]
+        if environment.recordings is None:
+            raise DomainBedError(
+                f"--split_by recording needs windows cut from recordings, and {where} has none."
+            )
+        taken = _whole_recordings(
+            environment.recordings[indices].tolist(), environment.labels[indices].tolist(), count, seed
+        )
+        if count and not taken.any() and not is_test:
+            raise DomainBedError(f"--split_by recording cannot hold any of {where} out: it is one recording.")
+        return indices[taken], indices[~taken]
+
+    out, rest = cut(np.arange(len(environment)), config.holdout_fraction)
+    uda, rest = cut(rest, config.uda_holdout_fraction) if is_test else (rest[:0], rest)
+    return {"in": rest, "out": out, "uda": uda}
+
+
+def _whole_recordings(recordings: Sequence[int], labels: Sequence[int], count: int, seed: int) -> np.ndarray:
+    """A mask of random recordings that hold at least `count` windows, and never all recordings.
+
+    A recording that has the last windows of some class is taken only if no other can be.
+    """
+    classes: dict[int, Counter[int]] = {}
+    for recording, label in zip(recordings, labels):
+        classes.setdefault(recording, Counter())[label] += 1
+    order = np.random.RandomState(seed).permutation(sorted(classes)).tolist()
+    left, taken = Counter(labels), []
+    for recording in order:
+        if len(labels) - left.total() >= count:
+            break
+        if all(left[label] > windows for label, windows in classes[recording].items()):
+            left -= classes[recording]
+            taken.append(recording)
+    if count and not taken:
+        taken = order[: min(len(order) - 1, max(1, round(len(order) * count / len(labels))))]
+    return np.isin(recordings, taken)
+
+
+class SplitPool:
+    """Several splits as one `guidance.pool.Pool`."""
+
+    def __init__(self, splits: Sequence[Split]) -> None:
+        self._splits = splits
+        sizes = torch.tensor([len(split) for split in splits])
+        self._starts = (sizes.cumsum(0) - sizes).tolist()
+        self.labels = torch.cat([split.labels for split in splits])
+        self.domains = torch.arange(len(splits)).repeat_interleave(sizes)
+
+    def inputs(self, indices: Tensor, seed: int | None = None) -> Tensor:
+        domains, order = self.domains[indices].sort(stable=True)
+        groups = indices[order].split(domains.bincount(minlength=len(self._splits)).tolist())
+        grouped = torch.cat([
+            split.inputs(group - start, None if seed is None else seed_hash(seed, domain))
+            for domain, (split, start, group) in enumerate(zip(self._splits, self._starts, groups))
+            if len(group)
+        ])  # fmt: skip
+        if torch.equal(order, torch.arange(len(order))):
+            return grouped
+        return grouped[to_device(order.argsort(), grouped.device)]
