@@ -61,7 +61,7 @@ def _encoder_and_decoder(grid: Sequence[int], width: int) -> tuple[nn.Module, nn
 
 
 class _Factor(nn.Module):
-    """One latent variable: its encoder, its learned prior given a label, and a head that predicts the label."""
+    """One latent: its encoder, its learned prior given a label, and a head that predicts the label."""
 
     def __init__(self, encoder: nn.Module, num_labels: int) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class _Factor(nn.Module):
 
 
 class GILE(Algorithm):
-    """A variational autoencoder with separate latents for class and domain (Qian et al., 2021)."""
+    """A variational autoencoder with a class latent and a domain latent (Qian et al., 2021)."""
 
     HPARAMS = {
         "gile_width": lambda dataset: HParam(_IMAGE_WIDTHS.get(dataset.family, 1024), at_least=1),

@@ -12,7 +12,6 @@ from domainbed.algorithms.metrics import as_floats
 from domainbed.algorithms.optimizers import make_optimizer
 from domainbed.algorithms.precision import widened
 from domainbed.algorithms.steps import descend, joined
-from domainbed.errors import warn
 from domainbed.hparams import DatasetTraits, HParam, HParams, choice, log_uniform, uniform
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "sigmoid": nn.Sigmoid}
@@ -51,13 +50,11 @@ class URM(ERM):
         self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: HParams
     ) -> None:
         super().__init__(input_shape, num_classes, num_domains, hparams)
-        if not hasattr(self.featurizer, "activation"):
-            warn("this backbone has no final activation, so URM cannot bound its features.")
         self.featurizer.activation = _ACTIVATIONS[hparams["urm_generator_output"]]()
         self.discriminator = _make_discriminator(
             self.featurizer.n_outputs, hparams["urm_discriminator_hidden_layers"]
         )
-        self.discriminator_optimizer = make_optimizer(
+        self.discriminator_opt = make_optimizer(
             self.discriminator.parameters(),
             {"optimizer": hparams["urm_discriminator_optimizer"], "sgd_nesterov": False},
             lr=hparams["urm_discriminator_lr"],
@@ -74,7 +71,7 @@ class URM(ERM):
         noise = torch.empty_like(z).uniform_(-1 if self.hparams["urm_generator_output"] == "tanh" else 0, 1)
         on_noise = self._verdict_loss(noise, uniform=True, smoothing=smoothing)
         on_features = self._verdict_loss(z.detach(), uniform=False, smoothing=smoothing)
-        descend(on_noise + weight * on_features, self.discriminator_optimizer)
+        descend(on_noise + weight * on_features, self.discriminator_opt)
         return as_floats(loss=loss)
 
     def _verdict_loss(self, z: Tensor, uniform: bool, smoothing: float = 0.0) -> Tensor:
