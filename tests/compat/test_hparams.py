@@ -20,8 +20,8 @@ def test_defaults_and_draws_are_upstreams(recorded, algorithm):
         ours = (
             default_hparams(algorithm, dataset) if seed is None else random_hparams(algorithm, dataset, seed)
         )
-        # The last bit of a power depends on the machine's maths library.
-        assert {key: ours.get(key) for key in case["hparams"]} == pytest.approx(
-            case["hparams"], rel=1e-14, abs=0
-        )
+        for key, value in case["hparams"].items():
+            # The last bit of a power depends on the machine's maths library.
+            expected = pytest.approx(value, rel=1e-14, abs=0) if isinstance(value, float) else value
+            assert ours[key] == expected, (dataset, seed, key)
         assert {type(value) for value in ours.values()} <= {bool, int, float, str}
