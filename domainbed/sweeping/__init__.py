@@ -1,0 +1,1 @@
+"""Planning sweeps, launching their jobs and reporting on them. Only worker processes import torch."""

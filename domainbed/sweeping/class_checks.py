@@ -1,0 +1,56 @@
+"""The checks that need torch or plugins. The launcher calls them in a worker."""
+
+from collections.abc import Sequence
+
+import torch
+
+from domainbed import algorithms, datasets
+from domainbed.errors import DomainBedError
+from domainbed.plugins import load_plugins
+from domainbed.sweeping.definition import Definition
+from domainbed.sweeping.job import TrainArgs
+from domainbed.training import checks
+from domainbed.training.config import TrainConfig, check_test_envs
+
+
+def check_names(definition: Definition) -> dict[str, int]:
+    """Refuse unknown names and too few sources, and return each dataset's number of environments."""
+    load_plugins(definition.run.get("plugins", ()))
+    needs = {
+        name: getattr(algorithms.get_algorithm_class(name), "MIN_SOURCE_DOMAINS", 1)
+        for name in definition.algorithms
+    }
+    n_environments = {}
+    for dataset in definition.datasets:
+        environments = datasets.find_dataset(dataset, definition.run["data_dir"]).ENVIRONMENTS
+        if not environments:
+            raise DomainBedError(
+                f"{dataset} has no ENVIRONMENTS: to sweep it, list its domains' names there."
+            )
+        check_test_envs(definition.test_envs or [], dataset, environments)
+        sources = definition.chosen_sources(len(environments))
+        if short := [name for name, needed in needs.items() if sources is not None and sources < needed]:
+            raise DomainBedError(
+                f"at least {needs[short[0]]} source domains are needed by {', '.join(short)}, and this sweep "
+                f"leaves {sources} of {dataset}: hold out fewer, or choose --algorithms such as ERM and ADS."
+            )
+        n_environments[dataset] = len(environments)
+    return n_environments
+
+
+def check_configs(jobs: Sequence[TrainArgs]) -> None:
+    for args in jobs:
+        checks.check_config(TrainConfig(**args))
+
+
+def check_data(args: TrainArgs) -> None:
+    checks.check_data(TrainConfig(**args))
+
+
+def accelerators(devices: set[str]) -> tuple[str, int]:
+    """The kind of device that jobs will use, and how many there are. Refuses one that is not here."""
+    for device in devices:
+        checks.check_device(TrainConfig(device=device))
+    if torch.cuda.is_available():
+        return "cuda", torch.cuda.device_count()
+    return ("mps", 1) if torch.backends.mps.is_available() else ("cpu", 0)

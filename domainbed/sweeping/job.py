@@ -1,0 +1,65 @@
+"""One job: its folder's name and its command."""
+
+import hashlib
+import json
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from domainbed.runs.folder import RunFolder
+from domainbed.training.config import EXECUTION_OPTIONS
+
+TrainArgs = dict[str, Any]
+
+# These travel in a job's command, but cannot change its records.
+UNHASHED = frozenset({*EXECUTION_OPTIONS, "skip_model_save"})
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
+
+
+def job_hash(args: Mapping[str, Any]) -> str:
+    identity = {name: value for name, value in args.items() if name not in UNHASHED}
+    return hashlib.md5(_sorted_json(identity).encode(), usedforsecurity=False).hexdigest()
+
+
+def train_argv(args: Mapping[str, Any]) -> list[str]:
+    words = []
+    for name, value in sorted(args.items()):
+        if name == "test_envs" and not value:
+            value = "none"
+        if value is True:
+            words.append(f"--{name}")
+        elif isinstance(value, list | tuple):
+            words += [f"--{name}", *map(str, value)] if value else []
+        elif value is not None and value is not False:
+            words += [f"--{name}", str(value)]
+    return words
+
+
+def train_command(args: Mapping[str, Any]) -> str:
+    return shlex.join([sys.executable, "-m", "domainbed.scripts.train", *train_argv(args)])
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedJob:
+    name: str  # its folder, relative to the sweep's
+    args: TrainArgs
+    directory: str  # where relative paths in `args` start
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(os.path.join(self.directory, self.args["output_dir"]))
+
+    @property
+    def command(self) -> str:
+        prefix = "" if self.directory == os.getcwd() else f"cd {shlex.quote(self.directory)} && "
+        return prefix + train_command(self.args)
+
+    def __str__(self) -> str:
+        args = self.args
+        return (
+            f"{self.name} {args['dataset']} {args['algorithm']} test_envs={args['test_envs']} "
+            f"hparams_seed={args['hparams_seed']} trial_seed={args['trial_seed']}"
+        )

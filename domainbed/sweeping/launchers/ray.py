@@ -1,0 +1,113 @@
+"""`ray`: one Ray task per job. Each Ray worker keeps a warm worker server of its own."""
+
+import contextlib
+import functools
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from domainbed.errors import DomainBedError, import_extra, note
+from domainbed.sweeping.claims import Claim
+from domainbed.sweeping.environment import variables_set
+from domainbed.sweeping.job import PlannedJob
+from domainbed.sweeping.launchers.base import Launcher
+from domainbed.sweeping.pool import Pool, fail_unless_finished
+from domainbed.sweeping.progress import Progress
+from domainbed.sweeping.settings import Settings
+from domainbed.sweeping.slots import threads_of, usable_cores
+from domainbed.sweeping.status import count_of
+from domainbed.sweeping.workers.client import Workers, can_be_warm
+
+_LOST_WORKERS_PER_JOB = 20  # a lost worker or node is not the job's failure, so --retries does not count it
+_TASKS_IN_FLIGHT = 1000
+# Read when Ray is imported: listen on loopback only, and report nothing.
+_PRIVATE_INSTANCE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+class RayLauncher(Launcher):
+    def check(self, jobs: Sequence[PlannedJob]) -> None:
+        with variables_set({} if self.settings.ray_address else _PRIVATE_INSTANCE):
+            self._ray = import_extra("ray", "ray")
+
+    def run(self, jobs: Sequence[PlannedJob], claim: Claim) -> int | None:
+        self.workers.close()
+        with self._connected() as variables, contextlib.closing(Progress(len(jobs))) as progress:
+            task = self._ray.remote(**self._task_options(jobs))(run_job)
+            note(f"Running {count_of(len(jobs))} on Ray.")
+            waiting = iter(jobs)
+            in_flight: dict[Any, PlannedJob] = {}
+            while True:
+                for job in itertools.islice(
+                    waiting, (self.settings.workers or _TASKS_IN_FLIGHT) - len(in_flight)
+                ):
+                    in_flight[task.remote(job, self.settings, variables)] = job
+                if not in_flight:
+                    return None
+                [ended], _ = self._ray.wait(list(in_flight))
+                job = in_flight.pop(ended)
+                self._record_lost_task(ended, job)
+                progress.job_ended(job)
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[dict[str, str]]:
+        """Yields the environment variables that jobs take from here."""
+        variables = {name: value for name, value in os.environ.items() if name.startswith("DOMAINBED_")}
+        quiet = {"log_to_driver": False, "logging_level": "error"}
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._ray.shutdown)
+            if address := self.settings.ray_address:
+                try:
+                    self._ray.init(address=address, **quiet)
+                except (ConnectionError, ValueError) as error:
+                    reason = str(error).partition("\n")[0]
+                    raise DomainBedError(
+                        f"no Ray cluster answers at --ray_address {address}: {reason}"
+                    ) from None
+            else:
+                # Even with its statistics off, Ray asks the cloud providers' metadata addresses where it is,
+                # unless it finds a cluster description in its home folder.
+                home = stack.enter_context(tempfile.TemporaryDirectory())
+                Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+                variables["HOME"] = str(Path.home())
+                with variables_set({**_PRIVATE_INSTANCE, "HOME": home}):
+                    self._ray.init(address="local", num_cpus=usable_cores(), include_dashboard=False, **quiet)
+            yield variables
+
+    def _task_options(self, jobs: Sequence[PlannedJob]) -> dict[str, Any]:
+        devices = {job.args.get("device", "auto") for job in jobs}
+        has_gpus = self._ray.cluster_resources().get("GPU", 0) > 0
+        on_gpu = any(device.startswith("cuda") for device in devices) or ("auto" in devices and has_gpus)
+        threads = max(map(threads_of, jobs))
+        if not self.settings.ray_address:  # a cluster may grow to fit, but here the tasks would wait for ever
+            if on_gpu and not has_gpus:
+                raise DomainBedError("Ray found no GPU: check CUDA_VISIBLE_DEVICES, or drop --device.")
+            threads = min(threads, usable_cores())
+        return {
+            "num_cpus": threads,
+            "num_gpus": 1 / self.settings.jobs_per_gpu if on_gpu else 0,
+            "max_retries": _LOST_WORKERS_PER_JOB,
+            "max_calls": 0,  # Ray would replace a GPU worker, and so its warm server, after each task
+        }
+
+    def _record_lost_task(self, task: Any, job: PlannedJob) -> None:
+        try:
+            self._ray.get(task)
+        except self._ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", error)
+            first_line = str(cause).strip().partition("\n")[0]
+            fail_unless_finished(job, f"{type(cause).__name__}: {first_line}")
+
+
+def run_job(job: PlannedJob, settings: Settings, variables: dict[str, str]) -> None:
+    """Runs in a Ray worker. If that is killed, the job saves and stops, and Ray's next try resumes it."""
+    if not job.folder.path.parents[job.name.count("/")].is_dir():
+        raise DomainBedError("a Ray node cannot see --output_dir: use a folder that all nodes share.")
+    Pool(_workers(can_be_warm({job.args.get("device", "auto")})), [variables], settings).run([job])
+
+
+@functools.cache
+def _workers(warm: bool) -> Workers:
+    return Workers(warm)

@@ -1,0 +1,141 @@
+"""`slurm`: job arrays through submitit. Each task runs its jobs as the local launcher would."""
+
+import contextlib
+import inspect
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from domainbed.errors import DomainBedError, import_extra, note, warn
+from domainbed.sweeping import slurm_queue
+from domainbed.sweeping.claims import Claim
+from domainbed.sweeping.job import PlannedJob
+from domainbed.sweeping.launchers.base import Launcher
+from domainbed.sweeping.pool import Pool, fail_unless_finished, stop_signals
+from domainbed.sweeping.progress import Progress
+from domainbed.sweeping.settings import Settings
+from domainbed.sweeping.slots import local_slots, threads_of
+from domainbed.sweeping.status import count_of
+from domainbed.sweeping.survey import FINISHED
+from domainbed.sweeping.workers.client import Workers
+
+T = TypeVar("T")
+
+LOGS = "slurm_logs"
+_DEFAULT_MINUTES = 60
+_MOST_REQUEUES = 200  # a time limit too short to make progress in must not loop for ever
+_LONGEST_PAUSE = 30.0
+_OURS = (
+    "job_name",
+    "array",
+    "map_count",
+    "signal",
+    "output",
+    "error",
+    "command",
+    "folder",
+    "nodes",
+    "ntasks",
+)
+
+
+class SlurmLauncher(Launcher):
+    def check(self, jobs: Sequence[PlannedJob]) -> None:
+        self._submitit = import_extra("submitit", "slurm")
+        self._parameters = self._sbatch_parameters(jobs)
+        self._array_limit = slurm_queue.array_limit()
+
+    def run(self, jobs: Sequence[PlannedJob], claim: Claim) -> int | None:
+        self.workers.close()  # the checks are over, and a login node is shared
+        batches = _batched(_batched(jobs, self.settings.jobs_per_task), self._array_limit)
+        arrays = {f"domainbed-{claim.id}-{number}": array for number, array in enumerate(batches)}
+        tasks = {
+            slurm_queue.task_key(name, index): task
+            for name, array in arrays.items()
+            for index, task in enumerate(array)
+        }
+        claim.pass_to_slurm({key: [job.name for job in task] for key, task in tasks.items()})
+        numbers = [self._submit(name, array) for name, array in arrays.items()]
+        claim.release()
+        note(
+            f"Submitted {count_of(len(jobs))} in {len(tasks)} Slurm tasks, with logs in {self.sweep.path / LOGS}. "
+            f"They go on without this command; `scancel {' '.join(numbers)}` stops them."
+        )
+        if self.settings.detach:
+            return 0
+        _follow(tasks)
+        return None
+
+    def _sbatch_parameters(self, jobs: Sequence[PlannedJob]) -> dict[str, Any]:
+        from submitit.slurm.slurm import _make_sbatch_string
+
+        given = {key.replace("-", "_"): value for key, value in self.settings.slurm.items()}
+        if reserved := [key for key in given if key in _OURS]:
+            raise DomainBedError(f"--slurm {reserved[0]} is set by the launcher: leave it out.")
+        if isinstance(given.get("setup"), str):
+            given["setup"] = [given["setup"]]
+        defaults: dict[str, Any] = {"time": _DEFAULT_MINUTES, "ntasks_per_node": 1, "requeue": True}
+        if "cpus_per_gpu" not in given:
+            at_once = self.settings.workers or self.settings.jobs_per_gpu
+            defaults["cpus_per_task"] = at_once * max(map(threads_of, jobs))
+        wants_gpu = any(job.args.get("device", "").startswith("cuda") for job in jobs)
+        if wants_gpu and not any(key.startswith(("gpus", "gres")) for key in given):
+            defaults["gpus_per_node"] = 1
+        parameters = {key: value for key, value in {**defaults, **given}.items() if value is not False}
+        known = inspect.signature(_make_sbatch_string).parameters
+        others = {key: parameters.pop(key) for key in list(parameters) if key not in known}
+        return {**parameters, "stderr_to_stdout": True, "additional_parameters": others}
+
+    def _submit(self, name: str, array: Sequence[Sequence[PlannedJob]]) -> str:
+        executor = self._submitit.SlurmExecutor(self.sweep.path / LOGS)
+        executor.update_parameters(job_name=name, **self._parameters)
+        try:
+            submitted = executor.map_array(run_task, array, [self.settings] * len(array))
+        except self._submitit.core.utils.FailedJobError as error:
+            reason = " ".join(line for line in str(error).splitlines() if line.startswith("sbatch:")) or error
+            raise DomainBedError(
+                f"Slurm refused the jobs ({reason}). Correct --slurm, or raise --jobs_per_task if the queue "
+                "is full, and launch again: nothing already queued is sent twice."
+            ) from None
+        return submitted[0].job_id.partition("_")[0]
+
+
+def run_task(jobs: Sequence[PlannedJob], settings: Settings) -> None:
+    """Runs on the node. It replaces submitit's signal handlers, which would not wait for the jobs to save."""
+    with stop_signals() as stops, Workers() as workers:
+        try:
+            slots = local_slots(jobs, settings, workers)
+        except DomainBedError as error:
+            if not stops:
+                for job in jobs:
+                    fail_unless_finished(job, str(error))
+                raise
+            slots = []
+        Pool(workers, slots, settings, lambda job: note(f"{job.folder.state()}: {job}")).run(jobs, stops)
+        if not stops or all(job.folder.state() in FINISHED for job in jobs):
+            return
+        # Still running means a warning of pre-emption or of the time limit. Else Slurm is ending the task
+        # itself, because it was cancelled or is already requeued.
+        task = import_extra("submitit", "slurm").JobEnvironment().job_id
+        if slurm_queue.is_running(task) and int(os.environ.get("SLURM_RESTART_COUNT", 0)) < _MOST_REQUEUES:
+            slurm_queue.ask("scontrol", "requeue", task)
+
+
+def _follow(tasks: Mapping[str, Sequence[PlannedJob]]) -> None:
+    left, start = set(tasks), time.monotonic()
+    with contextlib.closing(Progress(sum(map(len, tasks.values())))) as progress:
+        while left:
+            time.sleep(min(_LONGEST_PAUSE, 1 + (time.monotonic() - start) / 50))
+            try:
+                ended = left - slurm_queue.queued(left)
+            except DomainBedError as error:
+                warn(str(error))
+                continue
+            left -= ended
+            for job in (job for task in ended for job in tasks[task]):
+                progress.job_ended(job)
+
+
+def _batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,0 +1,46 @@
+"""From definitions to jobs with folders."""
+
+import dataclasses
+import os
+from collections.abc import Collection, Sequence
+
+from domainbed.sweeping.definition import Definition
+from domainbed.sweeping.grid import job_arguments
+from domainbed.sweeping.job import PlannedJob
+from domainbed.sweeping.spellings import job_names, shared_meaning
+from domainbed.sweeping.sweep_folder import SweepFolder
+
+_CELL = ("dataset", "algorithm", "test_envs", "hparams_seed", "trial_seed")
+
+
+def plan(sweep: SweepFolder, definitions: Sequence[Definition], claimed: Collection[str]) -> list[PlannedJob]:
+    """Every job once, even where definitions overlap. `claimed` names jobs that may have no folder yet."""
+    jobs: dict[tuple[str, ...], PlannedJob] = {}
+    remembered = sweep.definitions()
+    for definition in definitions:
+        group = (definition.variant, shared_meaning(definition))
+        for job in _jobs_of(sweep, runnable_here(definition), remembered, claimed):
+            jobs[(*group, str([job.args[name] for name in _CELL]))] = job
+    return list(jobs.values())
+
+
+def runnable_here(definition: Definition) -> Definition:
+    """A sweep moved to another machine takes its relative paths from the working directory."""
+    if os.path.isdir(definition.directory):
+        return definition
+    return dataclasses.replace(definition, directory=os.getcwd())
+
+
+def _jobs_of(
+    sweep: SweepFolder, definition: Definition, remembered: Sequence[Definition], claimed: Collection[str]
+) -> list[PlannedJob]:
+    prefix = f"{definition.variant}/" if definition.variant else ""
+    existing = set(sweep.job_names(definition.variant))
+    existing.update(name[len(prefix) :] for name in claimed if name[:-32] == prefix)
+    arguments = list(job_arguments(definition))
+    names = job_names(arguments, definition, sweep.path / definition.variant, existing, remembered)
+    root = os.path.join(sweep.as_typed if definition.directory == os.getcwd() else sweep.path, prefix)
+    return [
+        PlannedJob(prefix + name, {**args, "output_dir": root + name}, definition.directory)
+        for name, args in zip(names, arguments)
+    ]

@@ -1,0 +1,124 @@
+"""Running jobs in warm workers, a few at a time, with retries and time limits. Every launcher ends here."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from domainbed.errors import DomainBedError
+from domainbed.runs.folder import FAILURE, LOCK, FolderBusyError, RunState
+from domainbed.sweeping.job import PlannedJob, train_argv
+from domainbed.sweeping.settings import Settings
+from domainbed.sweeping.slots import Slot
+from domainbed.sweeping.survey import FINISHED, HANDED_OVER
+from domainbed.sweeping.workers.client import Workers, cause_of_death
+from domainbed.sweeping.workers.protocol import GRACE, STOP_SIGNALS, Ended
+
+TRAIN = "domainbed.scripts.train:main"
+_SECONDS_BETWEEN_ALARM_CHECKS = 0.1  # of time limits and stop signals; a job's end is seen at once
+_FALSE_STARTS = 20  # each waits two seconds for the folder, which in all outlasts GRACE
+
+
+@contextlib.contextmanager
+def stop_signals() -> Iterator[list[int]]:
+    """Collect the signals that ask for a stop, instead of being ended by them."""
+    received: list[int] = []
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, lambda got, _: received.append(got)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def fail_unless_finished(job: PlannedJob, error: str) -> None:
+    """Record an error that kept a job from running at all."""
+    if job.folder.state() not in FINISHED:
+        job.folder.path.mkdir(parents=True, exist_ok=True)
+        job.folder.record_failure(error)
+
+
+@dataclass
+class _Attempt:
+    job: PlannedJob
+    slot: Slot
+    failures: int = 0
+    false_starts: int = 0
+    stop_at: float = math.inf
+    kill_at: float | None = None  # set once it has been told to stop
+
+
+class Pool:
+    def __init__(
+        self,
+        workers: Workers,
+        slots: Sequence[Slot],
+        settings: Settings,
+        on_end: Callable[[PlannedJob], None] = lambda job: None,
+    ) -> None:
+        self._workers, self._settings, self._on_end = workers, settings, on_end
+        self._free = deque(slots)
+        self._running: dict[int, _Attempt] = {}
+
+    def run(self, jobs: Sequence[PlannedJob], stops: Sequence[int] = ()) -> None:
+        """Once `stops` holds a signal, running jobs save and no more start. A second Ctrl-C kills them."""
+        waiting = deque(jobs)
+        while self._running or (waiting and not stops):
+            if waiting and self._free and not stops:
+                self._start(_Attempt(waiting.popleft(), self._free.popleft()))
+                continue
+            for ended in self._workers.next_ended(_SECONDS_BETWEEN_ALARM_CHECKS):
+                self._conclude(self._running.pop(ended.id), ended, stopping=bool(stops))
+            self._send_alarms(stops)
+
+    def _start(self, attempt: _Attempt) -> None:
+        job, folder = attempt.job, attempt.job.folder
+        if folder.state() in FINISHED:
+            return self._finish(attempt)
+        folder.path.mkdir(parents=True, exist_ok=True)
+        (folder.path / LOCK).touch()  # an empty folder would look like one in another launcher's queue
+        for stale in (FAILURE, HANDED_OVER):
+            (folder.path / stale).unlink(missing_ok=True)
+        attempt.stop_at, attempt.kill_at = time.monotonic() + (self._settings.job_timeout or math.inf), None
+        self._running[self._workers.start(TRAIN, train_argv(job.args), job.directory, attempt.slot)] = attempt
+
+    def _send_alarms(self, stops: Sequence[int]) -> None:
+        now = time.monotonic()
+        for call_id, attempt in self._running.items():
+            if attempt.kill_at is None and (stops or now > attempt.stop_at):
+                attempt.kill_at = now + (GRACE if stops else min(GRACE, self._settings.job_timeout or GRACE))
+                self._workers.signal(call_id, signal.SIGTERM)
+            elif attempt.kill_at is not None and (now > attempt.kill_at or stops.count(signal.SIGINT) > 1):
+                self._workers.signal(call_id, signal.SIGKILL)
+
+    def _conclude(self, attempt: _Attempt, ended: Ended, stopping: bool) -> None:
+        folder = attempt.job.folder
+        state = folder.state()
+        if state in FINISHED:
+            return self._finish(attempt)
+        if stopping:
+            return self._free.append(attempt.slot)
+        if ended.exit_code is None or ended.value == FolderBusyError.exit_code:
+            # An earlier attempt, cut off from its launcher or its server, is still saving.
+            attempt.false_starts += 1
+            return self._start(attempt) if attempt.false_starts < _FALSE_STARTS else self._finish(attempt)
+        if attempt.kill_at is not None:
+            folder.record_failure(f"timed out after {self._settings.job_timeout:g} s (--job_timeout)")
+        elif state is not RunState.FAILED and not _was_told_to_stop(ended):
+            folder.record_failure(cause_of_death(ended))
+        attempt.failures += 1
+        hopeless = ended.value == DomainBedError.exit_code or attempt.failures > self._settings.retries
+        return self._finish(attempt) if hopeless else self._start(attempt)
+
+    def _finish(self, attempt: _Attempt) -> None:
+        self._free.append(attempt.slot)
+        self._on_end(attempt.job)
+
+
+def _was_told_to_stop(ended: Ended) -> bool:
+    return any(ended.value == 128 + number or ended.exit_code == -number for number in STOP_SIGNALS)

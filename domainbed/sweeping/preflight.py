@@ -1,0 +1,56 @@
+"""What is checked before the first job. torch is imported, in a worker, only for what needs it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from domainbed import catalog
+from domainbed.sweeping.definition import RUN_OPTIONS, Definition
+from domainbed.sweeping.job import PlannedJob, TrainArgs
+from domainbed.sweeping.plan import runnable_here
+from domainbed.sweeping.workers.client import Workers
+from domainbed.training.config import check_test_envs
+
+_CHECKS = "domainbed.sweeping.class_checks"
+
+
+def with_names_checked(definition: Definition, workers: Workers) -> Definition:
+    """The definition, ready to be planned: it knows how many environments each dataset has."""
+    for name in filter(catalog.DATASETS.__contains__, definition.datasets):
+        check_test_envs(definition.test_envs or [], name, catalog.DATASETS[name].environments)
+    if definition.names_checked or _catalog_suffices(definition):
+        return definition
+    directory = runnable_here(definition).directory
+    n_environments = workers.call(f"{_CHECKS}:check_names", definition, directory)
+    return dataclasses.replace(definition, n_environments=n_environments, names_checked=True)
+
+
+def check_configs(jobs: Sequence[PlannedJob], workers: Workers) -> None:
+    """Check the plugins and hyperparameters of each algorithm on each dataset."""
+    by_directory: dict[str, list[TrainArgs]] = {}
+    fewest_sources_first = sorted(jobs, key=lambda job: -len(job.args["test_envs"]))
+    for job in _one_per(fewest_sources_first, "dataset", "algorithm", *RUN_OPTIONS):
+        by_directory.setdefault(job.directory, []).append(job.args)
+    for directory, arguments in by_directory.items():
+        workers.call(f"{_CHECKS}:check_configs", arguments, directory)
+
+
+def check_data(jobs: Sequence[PlannedJob], workers: Workers) -> None:
+    """Build each dataset once, which also fills its caches before jobs would race to."""
+    for job in _one_per(jobs, "dataset", "data_dir", "split_by"):
+        workers.call(f"{_CHECKS}:check_data", job.args, job.directory)
+
+
+def _catalog_suffices(definition: Definition) -> bool:
+    """Built-in names, and no request for a single source: no built-in algorithm needs more than two."""
+    if set(definition.algorithms) - set(catalog.ALGORITHMS) or set(definition.datasets) - set(
+        catalog.DATASETS
+    ):
+        return False
+    return all(definition.chosen_sources(n) != 1 for n in definition.n_environments.values())
+
+
+def _one_per(jobs: Sequence[PlannedJob], *names: str) -> list[PlannedJob]:
+    firsts: dict[str, PlannedJob] = {}
+    for job in jobs:
+        firsts.setdefault(str([job.directory, *map(job.args.get, names)]), job)
+    return list(firsts.values())

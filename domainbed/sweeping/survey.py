@@ -1,0 +1,82 @@
+"""Where each job of a sweep stands, and who may start it."""
+
+import contextlib
+import enum
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from domainbed.runs.folder import FAILURE, LOCK, MANIFEST, RunFolder, RunState
+from domainbed.sweeping.claims import Claims
+from domainbed.sweeping.definition import Definition
+from domainbed.sweeping.job import PlannedJob
+from domainbed.sweeping.plan import plan
+from domainbed.sweeping.sweep_folder import SweepFolder
+
+FINISHED = (RunState.DONE, RunState.DIVERGED)
+HANDED_OVER = "queued"  # marks an unfinished folder whose command went to a user's launcher again
+
+
+class Hold(enum.Enum):
+    """Why an unfinished job is not simply free to start."""
+
+    LIVE = enum.auto()  # running, or queued by a launch of ours
+    STOPPING = enum.auto()  # running, but its launcher died
+    FOREIGN = enum.auto()  # given to a user's launcher or begun by DomainBed, and perhaps queued there
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    job: PlannedJob
+    state: RunState
+    has_folder: bool = True
+    hold: Hold | None = None
+
+
+def survey(sweep: SweepFolder, definitions: Sequence[Definition], claims: Claims) -> list[Standing]:
+    variants = {definition.variant for definition in definitions}
+    present = {os.path.join(variant, name) for variant in variants for name in sweep.job_names(variant)}
+    training = folders_in_training()
+    return [
+        _standing(job, claims, training)
+        if job.name in present
+        else Standing(job, RunState.WAITING, False, Hold.LIVE if job.name in claims.live else None)
+        for job in plan(sweep, definitions, claims.live)
+    ]
+
+
+def folders_in_training() -> set[str]:
+    """The folders of `train` processes on this machine, if it has /proc. DomainBed's own take no lock."""
+    folders = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, ValueError):
+            words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
+            if "domainbed.scripts.train" in words:
+                folders.add(os.path.realpath(process / "cwd" / words[words.index("--output_dir") + 1]))
+    return folders
+
+
+def _standing(job: PlannedJob, claims: Claims, training: set[str]) -> Standing:
+    folder = job.folder
+    state = folder.state()
+    if state in FINISHED:
+        return Standing(job, state)
+    if training and os.path.realpath(folder.path) in training:
+        return Standing(job, RunState.RUNNING, hold=Hold.LIVE)
+    if job.name in claims.live:
+        return Standing(job, state, hold=Hold.LIVE)
+    if state is RunState.RUNNING:
+        return Standing(job, state, hold=Hold.STOPPING if job.name in claims.orphaned else Hold.LIVE)
+    names = folder.file_names()
+    if HANDED_OVER in names and _untouched_since_handed_over(folder, names):
+        return Standing(job, RunState.WAITING, hold=Hold.FOREIGN)
+    return Standing(job, state, hold=None if names & {LOCK, MANIFEST, FAILURE} else Hold.FOREIGN)
+
+
+def _untouched_since_handed_over(folder: RunFolder, names: set[str]) -> bool:
+    try:
+        written = {name: (folder.path / name).stat().st_mtime_ns for name in names - {LOCK}}
+    except FileNotFoundError:  # it is starting just now
+        return True
+    return written[HANDED_OVER] == max(written.values())

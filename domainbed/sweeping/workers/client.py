@@ -1,0 +1,138 @@
+"""The launcher's handle on the worker server, which starts when it is first needed."""
+
+import contextlib
+import itertools
+import os
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+from domainbed.errors import DomainBedError, note, warn_once
+from domainbed.sweeping.environment import ONE_THREAD
+from domainbed.sweeping.workers.protocol import Call, Ended, Signal
+
+_FORK_SAFE = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # a library that looks for CUDA on import must not initialise it
+    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
+}
+
+
+def can_be_warm(devices: set[str]) -> bool:
+    """Metal is not reliable in a process forked after torch was loaded."""
+    return sys.platform != "darwin" or devices == {"cpu"}
+
+
+class Workers:
+    """Runs functions, each in a process of its own. A warm server has already imported the trainer."""
+
+    def __init__(self, warm: bool = True) -> None:
+        self._warm = warm
+        self._ids = itertools.count()
+        self._server: _ServerProcess | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self, function: str, argument: Any, directory: str, variables: Mapping[str, str] = {}) -> int:
+        if self._server is None:
+            self._server = _ServerProcess(self._warm)
+        call = Call(next(self._ids), function, argument, directory, {**os.environ, **ONE_THREAD, **variables})
+        self._server.unanswered.add(call.id)
+        self._server.send(call)
+        return call.id
+
+    def signal(self, call_id: int, number: int) -> None:
+        assert self._server is not None
+        self._server.send(Signal(call_id, number))
+
+    def next_ended(self, timeout: float | None = None) -> list[Ended]:
+        """The next call to end; nothing if the time runs out first; all of them if the server dies."""
+        server = self._server
+        assert server is not None
+        try:
+            ended = server.inbox.get(timeout=timeout)
+        except queue.Empty:
+            return []
+        if ended is not None:
+            server.unanswered.remove(ended.id)
+            return [ended]
+        self.close()
+        return [Ended(call_id, None) for call_id in server.unanswered]
+
+    def call(self, function: str, argument: Any, directory: str) -> Any:
+        """Run one function while nothing else runs, passing on its warnings and its error."""
+        self.start(function, argument, directory)
+        [ended] = self.next_ended()
+        for line in filter(None, ended.stderr.split("\n")):
+            (warn_once if line.startswith("warning: ") else note)(line.removeprefix("warning: "))
+        if isinstance(ended.value, DomainBedError):
+            raise ended.value
+        if ended.exit_code != 0:
+            raise DomainBedError(f"the checks before the first job crashed: {cause_of_death(ended)}")
+        return ended.value
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._server.stop()
+            self._server = None
+
+
+def cause_of_death(ended: Ended) -> str:
+    if ended.exit_code is None:
+        return "the process that starts workers died"
+    if ended.exit_code == -9:
+        return "killed by SIGKILL, which often means that memory ran out"
+    if ended.exit_code < 0:
+        return f"killed by signal {-ended.exit_code}"
+    lines = ended.stderr.strip().splitlines()
+    return lines[-1].removeprefix("error: ") if lines else f"exit status {ended.value or ended.exit_code}"
+
+
+class _ServerProcess:
+    def __init__(self, warm: bool) -> None:
+        if not hasattr(os, "fork"):
+            raise DomainBedError("sweeps need Linux or macOS: on Windows, run them under WSL.")
+        ours, theirs = socket.socketpair()
+        module = "domainbed.sweeping.workers.server"
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno()), "warm" if warm else "cold"],
+                env={**os.environ, **ONE_THREAD, **_FORK_SAFE, "PYTHONPATH": search_path},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C reaches the launcher alone, which passes it on once
+            )
+        self._connection = Connection(ours.detach())
+        self.unanswered: set[int] = set()
+        self.inbox: queue.SimpleQueue[Ended | None] = queue.SimpleQueue()
+        # Always reading means that the two sides cannot both block on a full socket.
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def send(self, message: Call | Signal) -> None:
+        with contextlib.suppress(ConnectionError):  # the reader reports the server's death
+            self._connection.send(message)
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._reader.join()
+        self._connection.close()
+
+    def _read(self) -> None:
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    self.inbox.put(self._connection.recv())
+        finally:
+            self.inbox.put(None)
