@@ -1,6 +1,6 @@
 """Running an image network in the fastest way that the device has, unseen from outside.
 
-The network's modules, parameters and gradients keep torch's default layout, which plugins flatten with `view`.
+Modules, parameters and gradients keep torch's default layout, since plugins flatten them with `view`.
 """
 
 from collections.abc import Callable, Sequence
