@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import json
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -24,8 +24,11 @@ def make_selector_fn(selector: Selector) -> Callable[[Any], Any]:
     if "," in selector:
         parts = [make_selector_fn(part) for part in selector.split(",")]
         return lambda item: tuple(part(item) for part in parts)
-    path = [key.strip() for key in selector.split(".")]
-    return lambda item: functools.reduce(operator.getitem, path, item)
+    parent, dot, key = (part.strip() for part in selector.rpartition("."))
+    if not dot:
+        return operator.itemgetter(key)
+    parent_of = make_selector_fn(parent)
+    return lambda item: parent_of(item)[key]
 
 
 def hashable(obj: Any) -> Hashable:
@@ -48,13 +51,10 @@ class Q(list[Any]):
     def group(self, selector: Selector) -> Q:
         """`(key, Q)` pairs, sorted by key. Keys need not be hashable."""
         key_of = make_selector_fn(selector)
-        groups: dict[Any, tuple[Any, Q]] = {}
+        groups: defaultdict[Any, Q] = defaultdict(Q)
         for item in self:
-            key = key_of(item)
-            if (token := hashable(key)) not in groups:
-                groups[token] = (key, Q())
-            groups[token][1].append(item)
-        return Q(groups[token] for token in sorted(groups))
+            groups[hashable(key_of(item))].append(item)
+        return Q((key_of(groups[token][0]), groups[token]) for token in sorted(groups))
 
     def group_map(self, selector: Selector, fn: Callable[[Any, Q], Any]) -> Q:
         return self.group(selector).map(fn)
@@ -121,12 +121,12 @@ class Q(list[Any]):
     def mean(self) -> float:
         import numpy as np
 
-        return float(np.mean(self)) if self else math.nan
+        return float(np.mean(list(self))) if self else math.nan
 
     def std(self) -> float:
         import numpy as np
 
-        return float(np.std(self)) if self else math.nan
+        return float(np.std(list(self))) if self else math.nan
 
     def mean_std(self) -> tuple[float, float]:
         return self.mean(), self.std()

@@ -55,14 +55,13 @@ class Contest:
         self._test_split = test_split
         self.algorithm, self.trial_seed = next((run.algorithm, run.trial_seed) for run in runs)
         self.checkpoints: list[tuple[Run, Record]] = []  # those that can be picked
-        self._records = Q()  # those, and the records of runs that only help select
+        self._by_seed: dict[int, Q] = {}  # those, and the records of runs that only help select
         for run, records in runs.items():
-            if target.held_out is None and len(run.test_envs) > 1:
-                self._records += records
-                continue
-            for record in records:
-                self._records.append(self._traced(record, len(self.checkpoints)))
-                self.checkpoints.append((run, self._records[-1]))
+            if target.held_out is not None or len(run.test_envs) == 1:
+                records = [self._traced(record, i) for i, record in enumerate(records, len(self.checkpoints))]
+                self.checkpoints += [(run, record) for record in records]
+            self._by_seed.setdefault(run.hparams_seed, Q()).extend(records)
+        self._records = Q(self._by_seed.values()).flatten()
 
     def test_acc(self, record: Record) -> float | None:
         """The target accuracy, on the split asked for, of one of `checkpoints`."""
@@ -85,11 +84,16 @@ class Contest:
                 f"({type(error).__name__}: {error}): mend it, or leave it out with --selection."
             ) from error
 
+    def by_hparams_seed(self) -> Iterator["Contest"]:
+        """The same contest, held within each hyperparameter draw."""
+        for seed in sorted({run.hparams_seed for run in self.runs}):
+            runs = {run: records for run, records in self.runs.items() if run.hparams_seed == seed}
+            yield Contest(self.target, runs, self._test_split)
+
     def ranking(self, method: Method, hparams_seed: int | None = None) -> Q:
         """`hparams_accs` of all runs or of one; empty for a plugin that defines only `sweep_acc`."""
-        records = self._as_read_by(method)._records
-        if hparams_seed is not None:
-            records = records.filter(lambda record: record["args"]["hparams_seed"] == hparams_seed)
+        contest = self._as_read_by(method)
+        records = contest._records if hparams_seed is None else contest._by_seed[hparams_seed]
         try:
             return Q(method.hparams_accs(records))
         except NotImplementedError:

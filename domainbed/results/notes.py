@@ -18,6 +18,10 @@ def explain(collection: Collection) -> list[str]:
     sweep = collection.sweep
     lines = [
         *sweep.problems,
+        *(
+            f"{folder} is a sweep of its own and is left out: give it as --input_dir."
+            for folder in sweep.nested
+        ),
         *_troubled_runs(sweep, collection.options.complete_only),
         *_mixtures(sweep),
         *_twins(sweep),

@@ -78,6 +78,7 @@ class Sweep:
     path: Path
     runs: list[Run] = field(default_factory=list)
     unidentified: dict[Path, RunState] = field(default_factory=dict)  # jobs that have not said what they are
+    nested: list[Path] = field(default_factory=list)  # other sweeps inside this folder, which are not read
     problems: dict[str, None] = field(default_factory=dict)  # damage met so far, as an ordered set
     datasets: dict[str, Dataset] = field(default_factory=dict)
     _in_memory: dict[Run, list[Record]] = field(default_factory=dict)
@@ -128,6 +129,8 @@ class Sweep:
             self._add_run(folder.path, state, {"args": manifest["args"]}, manifest)
         elif state != RunState.WAITING or re.fullmatch(r"[0-9a-f]{32}", folder.path.name):
             self.unidentified[folder.path] = state
+        elif any(folder.path.glob(f"*/{RECORDS}")):
+            self.nested.append(folder.path)
 
     def _add_run(self, folder: Path, state: RunState, record: Record, manifest: Mapping[str, Any]) -> Run:
         run = Run(
@@ -150,8 +153,7 @@ class Sweep:
                 f"none of the {jobs} runs in {self.path} has a record yet: "
                 "`domainbed sweep status` says whether they wait, run or failed."
             )
-        nested = next(self.path.glob(f"*/*/{RECORDS}"), None)
-        example = f", such as {nested.parent.parent}" if nested else ""
+        example = f", such as {self.nested[0]}" if self.nested else ""
         return (
             f"no {RECORDS} in {self.path} or its folders: give the --output_dir of a sweep or run{example}."
         )

@@ -1,0 +1,137 @@
+"""What the report needs beyond the tables, taken from each contest while its records are in memory."""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from domainbed.model_selection.accuracy import source_accuracy
+from domainbed.model_selection.base import finite
+from domainbed.model_selection.lookup import Method
+from domainbed.results.contest import Choice, Contest, has_second_stage
+from domainbed.results.lookup import DEFAULT_SELECTION
+from domainbed.results.statistics import macro_f1, rank_correlation
+from domainbed.runs.folder import RunFolder
+
+Confusion = Sequence[Sequence[int]]  # (true, predicted, count)
+PanelKey = tuple[str, tuple[int, ...] | None]  # dataset and held-out set
+
+
+class Hindsight(NamedTuple):
+    trial_seed: int
+    accuracy: float
+    best: float
+    correlation: float | None
+
+
+class Point(NamedTuple):
+    test_env: int
+    accuracy: float
+    hparams: Mapping[str, Any]
+
+
+@dataclass
+class Course:
+    """One run's records as series, with NaN where a record lacks a value."""
+
+    steps: Sequence[float]
+    target: Sequence[float]
+    source: Sequence[float]
+    omega: Mapping[str, Sequence[float]]
+    ads_objective: Sequence[float] | None
+
+
+@dataclass
+class FirstTrial:
+    """The runs that the methods chose for one test environment."""
+
+    trial_seed: int
+    choices: Mapping[Method, Choice]
+    courses: Mapping[Path, Course]
+    featured: Course | None
+    confusion: Confusion | None
+
+
+@dataclass
+class Training:
+    """One algorithm on one panel. Its figures follow the choices of `featured`, as `export` does."""
+
+    featured: Method
+    first_trials: dict[int, FirstTrial] = field(default_factory=dict)
+    points: list[Point] = field(default_factory=list)
+    macro_f1: dict[Method, dict[int, list[float]]] = field(default_factory=dict)
+
+
+class Evidence:
+    def __init__(self, test_split: str) -> None:
+        self._test_split = test_split
+        self.hindsight: defaultdict[tuple[PanelKey, Method], list[Hindsight]] = defaultdict(list)
+        self.training: dict[tuple[PanelKey, str], Training] = {}
+
+    def observe(self, contest: Contest, chosen: dict[Method, Choice]) -> None:
+        dataset, held_out, env = contest.target
+        if not chosen or env is None:
+            return
+        self._judge((dataset, held_out), contest, chosen)
+        preferred = [method for key in DEFAULT_SELECTION for method in chosen if key == method.KEY]
+        key = (dataset, held_out), contest.algorithm
+        training = self.training.setdefault(key, Training([*preferred, *chosen][0]))
+        confusions = {method: self._confusion(choice) for method, choice in chosen.items()}
+        for method, confusion in confusions.items():
+            if confusion:
+                training.macro_f1.setdefault(method, {}).setdefault(env, []).append(macro_f1(confusion))
+        for run in contest.by_hparams_seed():
+            if (choice := run.choose(training.featured)) and choice.test_acc is not None:
+                training.points.append(Point(env, choice.test_acc, choice.hparams or {}))
+        if env not in training.first_trials:
+            courses = {
+                folder: _course(contest, folder) for folder in {c.folder for c in chosen.values()} if folder
+            }
+            featured = chosen.get(training.featured)
+            training.first_trials[env] = FirstTrial(
+                contest.trial_seed,
+                chosen,
+                dict(sorted(courses.items())),
+                courses[featured.folder] if featured and featured.folder else None,
+                confusions.get(training.featured),
+            )
+
+    def _judge(self, panel: PanelKey, contest: Contest, chosen: dict[Method, Choice]) -> None:
+        accuracies = [
+            acc for _, record in contest.checkpoints if (acc := contest.test_acc(record)) is not None
+        ]
+        for method, choice in chosen.items():
+            if choice.test_acc is not None and accuracies:
+                correlation = rank_correlation(contest.scores(method))
+                verdict = Hindsight(contest.trial_seed, choice.test_acc, float(max(accuracies)), correlation)
+                self.hindsight[panel, method].append(verdict)
+
+    def _confusion(self, choice: Choice) -> Confusion | None:
+        kept = RunFolder(choice.folder).selected().get(choice.method, {}) if choice.folder else {}
+        if kept.get("step") != choice.step:  # a running job may be between its two writes
+            return None
+        return (kept.get("confusion") or {}).get(str(choice.test_env), {}).get(self._test_split)
+
+
+def _course(contest: Contest, folder: Path) -> Course:
+    records = [record for run, record in contest.checkpoints if run.folder == folder]
+    records = [record for record in records if has_second_stage(record)] or records
+    records.sort(key=lambda record: record["step"])
+    keys = sorted(set[str]().union(*records))
+    tracked = [key for key in keys if key.startswith("omega_") or key == "ads_objective"]
+    series = {key: _series(record.get(key) for record in records) for key in tracked}
+    ads_objective = series.pop("ads_objective", None)
+    return Course(
+        _series(record["step"] for record in records),
+        _series(map(contest.test_acc, records)),
+        _series(map(source_accuracy, records)),
+        {key.removeprefix("omega_"): values for key, values in series.items()},
+        ads_objective,
+    )
+
+
+def _series(values: Iterable[Any]) -> Sequence[float]:
+    return array("d", (math.nan if finite(value) is None else value for value in values))

@@ -1,0 +1,191 @@
+"""The figures of one algorithm on one dataset."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from domainbed.model_selection.base import finite
+from domainbed.model_selection.lookup import Method
+from domainbed.results.report import canvas
+from domainbed.results.report.canvas import FAINT, INK, MUTED, LegendEntry, Picture, colour, shortened
+from domainbed.results.report.evidence import Confusion, Course, FirstTrial, Training
+from domainbed.results.sweep import Dataset
+
+_MARKERS = (("o", "○"), ("s", "□"), ("^", "△"), ("D", "◇"), ("v", "▽"), ("*", "☆"))
+_MOST_NAMED_CLASSES, _MOST_COUNTED_CLASSES = 20, 8
+
+
+def draw(training: Training, dataset: Dataset, methods: Sequence[Method]) -> list[Picture]:
+    """Those figures that the records have something for."""
+    trials = {
+        f"{shortened(dataset.environments[env], 24)} · trial {trial.trial_seed}": trial
+        for env, trial in sorted(training.first_trials.items())
+    }
+    if len(trials) < len(training.first_trials):  # shortening made two names one
+        trials = {f"environment {env}": trial for env, trial in sorted(training.first_trials.items())}
+    featured = {title: trial.featured for title, trial in trials.items() if trial.featured}
+    chosen_by = training.featured.KEY
+    with canvas.page_style():
+        pictures = [
+            _learning_curves(trials, methods, chosen_by),
+            _omega({title: course for title, course in featured.items() if course.omega}),
+            _ads_objective({title: course for title, course in featured.items() if course.ads_objective}),
+            _hyperparameters(training, dataset),
+            _confusions(
+                {title: t.confusion for title, t in trials.items() if t.confusion}, dataset, chosen_by
+            ),
+        ]
+    return [picture for picture in pictures if picture]
+
+
+def _learning_curves(trials: dict[str, FirstTrial], methods: Sequence[Method], chosen_by: str) -> Picture:
+    figure, grid = canvas.small_multiples(list(trials), "accuracy (%)", height=1.95)
+    legend = {0: LegendEntry("━", INK, "target"), 1: LegendEntry("┅", MUTED, "source validation")}
+    for axes, trial in zip(grid, trials.values()):
+        shown = []
+        for course in trial.courses.values():
+            lines: list[tuple[Sequence[float], dict[str, Any]]] = [(course.target, {"color": FAINT})]
+            if course is trial.featured:
+                lines = [
+                    (course.target, {"color": INK, "zorder": 3}),
+                    (course.source, {"color": MUTED, "ls": ":"}),
+                ]
+            else:
+                legend[2] = LegendEntry("━", FAINT, "target, in a run that another method chose")
+            for values, style in lines:
+                axes.plot(course.steps, 100 * np.asarray(values), linewidth=1.3, **style)
+                shown += [100 * value for value in values[1:]]  # the untrained start would flatten the rest
+        for index, method in enumerate(methods):
+            choice = trial.choices.get(method)
+            if choice and choice.step is not None and choice.test_acc is not None:
+                marker, glyph = _MARKERS[index % len(_MARKERS)]
+                # Hollow and of different sizes, since methods often agree.
+                size = 12.5 - 7 * index / max(len(methods) - 1, 1)
+                outline: dict[str, Any] = {"mec": colour(index), "mfc": "none", "mew": 1.4, "clip_on": False}
+                axes.plot(choice.step, 100 * choice.test_acc, marker, ms=size, zorder=4, **outline)
+                legend[3 + index] = LegendEntry(glyph, colour(index), method.KEY)
+                shown.append(100 * choice.test_acc)
+        _fit_heights(axes, shown)
+        axes.set_xlabel("step")
+    caption = (
+        f"The run that {chosen_by} chose for each test environment. Marks show each method's checkpoint."
+    )
+    return Picture("Learning curves", caption, [legend[key] for key in sorted(legend)], canvas.as_uri(figure))
+
+
+def _fit_heights(axes: Axes, values: Iterable[float]) -> None:
+    if known := [value for value in values if value == value]:
+        margin = max(0.1 * (max(known) - min(known)), 0.5)
+        axes.set_ylim(min(known) - margin, max(known) + margin)
+
+
+def _omega(courses: dict[str, Course]) -> Picture | None:
+    if not courses:
+        return None
+    names = sorted({name for course in courses.values() for name in course.omega})
+    figure, grid = canvas.small_multiples(list(courses), "weight ω", height=1.15)
+    for axes, course in zip(grid, courses.values()):
+        colours = [colour(names.index(name)) for name in course.omega]
+        layers = np.nan_to_num(np.array(list(course.omega.values())))
+        # A record holds the mean since the one before it.
+        axes.stackplot(course.steps, layers, colors=colours, step="pre", alpha=0.85, linewidth=0)
+        axes.set(ylim=(0, 1), xlabel="step")
+    legend = [LegendEntry("■", colour(index), name) for index, name in enumerate(names)]
+    caption = "The share of each objective in the featurizer's step, averaged between checkpoints, in the same runs."
+    return Picture("Pareto weights ω", caption, legend, canvas.as_uri(figure))
+
+
+def _ads_objective(courses: dict[str, Course]) -> Picture | None:
+    if not courses:
+        return None
+    figure, grid = canvas.small_multiples(list(courses), "objective", height=1.15)
+    for axes, course in zip(grid, courses.values()):
+        axes.plot(course.steps, np.asarray(course.ads_objective), color=colour(0), linewidth=1.3)
+        axes.set_xlabel("step")
+    caption = "How hard the hardest split of the training data is, in the same runs."
+    return Picture("ADS split objective", caption, [], canvas.as_uri(figure))
+
+
+def _hyperparameters(training: Training, dataset: Dataset) -> Picture | None:
+    names = sorted({name for point in training.points for name in point.hparams})
+    points = {name: [point for point in training.points if name in point.hparams] for name in names}
+    varied = [name for name in names if len({repr(point.hparams[name]) for point in points[name]}) > 1]
+    if not varied:
+        return None
+    figure, grid = canvas.small_multiples(
+        [shortened(n, 32) for n in varied], "target accuracy (%)", 1.35, below=0.3
+    )
+    for axes, name in zip(grid, varied):
+        positions = _lay_out(axes, [point.hparams[name] for point in points[name]])
+        colours = [colour(point.test_env) for point in points[name]]
+        accuracies = [100 * point.accuracy for point in points[name]]
+        axes.scatter(positions, accuracies, c=colours, s=16, alpha=0.75, linewidths=0)
+    envs = sorted({point.test_env for point in training.points})
+    caption = (
+        f"A dot for each run of each trial, at the checkpoint that {training.featured.KEY} picks in it. "
+        "This is hindsight: settings read off it are tuned on the target."
+    )
+    legend = [LegendEntry("●", colour(env), dataset.environments[env]) for env in envs]
+    return Picture("Accuracy against each hyperparameter", caption, legend, canvas.as_uri(figure))
+
+
+def _lay_out(axes: Axes, values: list[Any]) -> list[float]:
+    """Set up a linear, logarithmic or categorical x axis, and return the values' places on it."""
+    if any(isinstance(value, bool) or finite(value) is None for value in values):
+        labels = [value if isinstance(value, str) else json.dumps(value) for value in values]
+        kinds = sorted(set(labels))
+        axes.set_xticks(range(len(kinds)), [shortened(kind, max(6, 36 // len(kinds))) for kind in kinds])
+        axes.set_xlim(-0.5, len(kinds) - 0.5)
+        return [kinds.index(label) for label in labels]
+    positive = [value for value in values if value > 0]
+    if min(values) < 0 or max(positive, default=0) < 20 * min(positive, default=1):
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        return values
+    low, high = min(positive), max(positive)
+    axes.set_xscale("log")
+    decades = [
+        tick for tick in LogLocator(numticks=5).tick_values(low, high) if low / 1.5 <= tick <= high * 1.5
+    ]
+    ticks = {tick: f"{tick:g}" for tick in decades or (low, high)}
+    # A default of 0 among log-uniform draws gets a place of its own at the left.
+    zero = low / (high / low) ** 0.3
+    if 0 in values:
+        ticks[zero] = "0"
+    axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.xaxis.set_minor_locator(NullLocator())
+    return [value or zero for value in values]
+
+
+def _confusions(confusions: dict[str, Confusion], dataset: Dataset, chosen_by: str) -> Picture | None:
+    if not confusions:
+        return None
+    seen = 1 + max(max(true, predicted) for triples in confusions.values() for true, predicted, _ in triples)
+    size = max(seen, len(dataset.class_names))
+    named = size == len(dataset.class_names) <= _MOST_NAMED_CLASSES
+    figure, grid = canvas.small_multiples(list(confusions), "true class", 1.95, left=1.55 if named else 0.62)
+    for axes, triples in zip(grid, confusions.values()):
+        counts = np.zeros((size, size))
+        true, predicted, count = np.array(triples).T
+        counts[true, predicted] = count
+        shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none", aspect="auto")
+        axes.grid(False)
+        axes.set_xlabel("predicted class")
+        axes.tick_params(length=0, labelsize=8 if size <= 12 else 6.5)
+        if size <= _MOST_NAMED_CLASSES:
+            labels = [str(label) for label in range(size)]
+            axes.set_xticks(range(size), labels)
+            if named and axes.get_ylabel():
+                labels = [f"{shortened(name, 22)}  {i}" for i, name in enumerate(dataset.class_names)]
+            axes.set_yticks(range(size), labels)
+        for row, column, number in triples if size <= _MOST_COUNTED_CLASSES else ():
+            ink = "white" if shares[row, column] > 0.55 else INK
+            axes.text(column, row, str(number), color=ink, ha="center", va="center", fontsize=7.5)
+    caption = (
+        f"The model that {chosen_by} chose, on its test environment. Shade is the share of the true class."
+    )
+    return Picture("Confusion", caption, [], canvas.as_uri(figure))

@@ -1,0 +1,124 @@
+"""Damaged, unfinished and mixed sweeps."""
+
+import json
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from domainbed.results.records import read_records
+from domainbed.runs.folder import RunFolder
+from domainbed.scripts import collect_results
+from tests.results.sweeps import described, flat_run, record, write_run
+
+
+def test_damaged_lines_are_skipped_and_named(tmp_path, collect):
+    path = flat_run(tmp_path, 0.5) / "results.jsonl"
+    line = path.read_text()
+    path.write_text(f"[1]\n{line}\0\0\n{line[:-20]}")
+    out, err = collect(tmp_path)
+    assert out.startswith("Total records: 1\n") and "50.0" in out
+    assert f"torn last line of {path}" in err and f"line 1 and 1 more of {path}" in err
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 1), st.text(max_size=5)), max_size=4), st.integers(0, 300))
+def test_reading_equals_parsing_each_whole_line(tmp_path_factory, lines, cut):
+    folder = tmp_path_factory.mktemp("run")
+    records = [
+        record(i, [(0.5, 0.5)], extra={text: 1}, hparams={"k": [v]}) for i, (v, text) in enumerate(lines)
+    ]
+    text = "".join(json.dumps(r, sort_keys=True) + "\n" for r in records)
+    text = text[: max(len(text) - cut, 0)]
+    (folder / "results.jsonl").write_text(text)
+    assert read_records(folder)[0] == RunFolder(folder).records()
+
+
+def test_an_earlier_table_survives_a_failed_collection(tmp_path, capsys):
+    (tmp_path / "results.txt").write_text("earlier")
+    flat_run(tmp_path / "nested", 0.5)
+    assert collect_results.main(["--input_dir", str(tmp_path)]) == 2
+    assert f"such as {tmp_path / 'nested'}" in capsys.readouterr().err
+    assert (tmp_path / "results.txt").read_text() == "earlier"
+    flat_run(tmp_path, 0.5)
+    assert collect_results.main(["--input_dir", str(tmp_path)]) == 0
+    assert "nested is a sweep of its own" in capsys.readouterr().err
+
+
+def test_tables_are_printed_when_they_cannot_be_saved(tmp_path, collect):
+    flat_run(tmp_path, 0.5)
+    (tmp_path / "results.txt").mkdir()
+    out, err = collect(tmp_path)
+    assert "50.0" in out and "not saved" in err
+
+
+def test_one_folder_may_be_given_and_may_hold_several_runs(tmp_path, collect):
+    runs = [record(0, [(0.25, 1)] * 3, [0]), record(0, [(0.75, 1)] * 3, [1]), record(0, [(0.25, 1)] * 3, [0])]
+    out, err = collect(write_run(tmp_path, runs), "--selection", "iid")
+    assert "Total records: 3" in out and "25.0 +/- 0.0          75.0 +/- 0.0          X" in out
+    assert "repeats steps" in err
+
+
+def test_each_troubled_run_is_explained(tmp_path, collect):
+    unfinished = flat_run(tmp_path, 0.11, [0], done=False)
+    diverged = flat_run(tmp_path, 0.22, [1])
+    (diverged / "diverged").touch()
+    failed = flat_run(tmp_path, 0.33, [2], done=False, manifest={})
+    (failed / "results.jsonl").unlink()
+    RunFolder(failed).record_failure("out of memory")
+    (tmp_path / ("0" * 32)).mkdir()
+    (tmp_path / "logs").mkdir()
+    out, err = collect(tmp_path)
+    assert "11.0" in out and "22.0" in out
+    lines = {line.split()[1]: line for line in err.splitlines()}
+    assert "is unfinished; its checkpoints so far count" in lines[str(unfinished)]
+    assert "diverged; its earlier checkpoints count" in lines[str(diverged)]
+    assert "failed (out of memory)" in lines[str(failed)]
+    assert "1 run not started" in err and "X for 2, as no such run has a record yet" in err
+    out, err = collect(tmp_path, "--complete_only")
+    assert "11.0" not in out and "22.0" in out
+    assert "X for 0, as --complete_only leaves out" in err
+    with RunFolder(unfinished).locked():
+        assert "still running" in collect(tmp_path).err
+
+
+def test_gaps_with_one_cause_share_a_line(tmp_path, collect):
+    for algorithm in ("ERM", "IRM", "CORAL"):
+        for env in range(3 if algorithm == "ERM" else 2):
+            flat_run(tmp_path, 0.5, [env], algorithm=algorithm)
+    flat_run(tmp_path, 0.5, [0], trial_seed=1)
+    assert [line.removeprefix("warning: ") for line in collect(tmp_path).err.splitlines()] == [
+        "every cell under leave_one_out is X: it needs runs that hold out two environments, "
+        "which --single_test_envs leaves out.",
+        "ERM on Debug28: the average of trial 1 covers 1 of 3 environments (not 1, 2).",
+        "IRM, CORAL on Debug28: X for 2, as no such run has started.",
+        "IRM, CORAL on Debug28: the average of trial 0 covers 2 of 3 environments (not 2).",
+        "IRM, CORAL on Debug28: no result in trial 1.",
+    ]
+
+
+def test_mixed_runs_are_pointed_out(tmp_path, collect):
+    flat_run(tmp_path, 0.5, [0])
+    flat_run(tmp_path, 0.5, [1], manifest={**described("abc", fingerprint="aaa"), "plugins": {"p": "1"}})
+    flat_run(
+        tmp_path, 0.5, [1], manifest={**described("abc", fingerprint="bbb"), "plugins": {"p": "2"}}, steps=9
+    )
+    err = collect(tmp_path).err
+    assert "runs mix versions: domainbed 1.0 (2 runs), the original DomainBed (1 run)" in err
+    assert "mix different data" in err and "fingerprint aaa" in err and "versions of plugin p" in err
+    assert "mix values of --steps: the default (2 runs), 9 (1 run)" in err
+    assert "compete as one run's" in err
+
+
+def test_runs_without_a_test_environment_or_an_out_split(tmp_path, collect):
+    flat_run(tmp_path, 0.5, [], algorithm="Deployed")
+    for name in ("text", "latex", "markdown", "csv", "json"):
+        out, err = collect(tmp_path, "--format", name)
+        assert "Deployed" not in out and "1 run trained on every environment" in err
+    write_run(tmp_path, [record(0, [(0.5, None)] * 3, holdout_fraction=0)])
+    assert "X for 0, as its records have no accuracy on an out split" in collect(tmp_path).err
+
+
+def test_a_newer_format_is_refused(tmp_path, capsys):
+    (flat_run(tmp_path, 0.5) / "run.json").write_text('{"format_version": 99}')
+    assert collect_results.main(["--input_dir", str(tmp_path)]) == 2
+    assert "newer domainbed" in capsys.readouterr().err
