@@ -17,10 +17,12 @@ from domainbed.datasets.image_folder import (
 )
 from domainbed.datasets.locations import Root
 from domainbed.datasets.mnist import ColoredMNIST, MultipleEnvironmentMNIST, RotatedMNIST
+from domainbed.datasets.per_example import CustomImageFolder, WILDSDataset, WILDSEnvironment
 from domainbed.datasets.prepared import prepared_class, prepared_names
 from domainbed.datasets.sensors import DSADS, PAMAP2, USCHAD
 from domainbed.datasets.simulated import SimulatedWearable
 from domainbed.datasets.spawrious import (
+    SpawriousBenchmark,
     SpawriousM2M_easy,
     SpawriousM2M_hard,
     SpawriousM2M_medium,
@@ -41,6 +43,7 @@ __all__ = [
     "USCHAD",
     "VLCS",
     "ColoredMNIST",
+    "CustomImageFolder",
     "Debug",
     "Debug28",
     "Debug224",
@@ -51,6 +54,7 @@ __all__ = [
     "OfficeHome",
     "RotatedMNIST",
     "SimulatedWearable",
+    "SpawriousBenchmark",
     "SpawriousM2M_easy",
     "SpawriousM2M_hard",
     "SpawriousM2M_medium",
@@ -59,6 +63,8 @@ __all__ = [
     "SpawriousO2O_medium",
     "TerraIncognita",
     "WILDSCamelyon",
+    "WILDSDataset",
+    "WILDSEnvironment",
     "WILDSFMoW",
     "find_dataset",
     "get_dataset_class",
@@ -80,7 +86,7 @@ def num_environments(dataset_name: str) -> int:
 def find_dataset(name: str, data_dir: Root) -> Any:
     """As `get_dataset_class`, and failing that, what `domainbed prepare` made in `data_dir`."""
     assigned = globals().get(name)
-    if isinstance(assigned, type) and hasattr(assigned, "ENVIRONMENTS") and not _is_plugin(assigned, name):
+    if getattr(assigned, "ENVIRONMENTS", None) and not _is_plugin(assigned, name):
         return assigned
     try:
         return REGISTRY.get(name, [*DATASETS, *prepared_names(data_dir)])
@@ -90,8 +96,8 @@ def find_dataset(name: str, data_dir: Root) -> Any:
         raise
 
 
-def _is_plugin(cls: type, name: str) -> bool:
-    """Whether `cls` is here only by having been defined. Its name may be shared, which the registry reports."""
-    if name != cls.__name__ or REGISTRY.built_in(name):
+def _is_plugin(cls: Any, name: str) -> bool:
+    """Whether `cls` is here only by being defined. Then the registry knows if its name is ambiguous."""
+    if name != getattr(cls, "__name__", None) or REGISTRY.built_in(name):
         return False
     return any(qualified_name(other) == qualified_name(cls) for other in REGISTRY.plugins().values())

@@ -2,22 +2,22 @@
 
 import contextlib
 import hashlib
-import math
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
 
 from domainbed import atomic
 from domainbed.datasets.staging import locked
-from domainbed.errors import DomainBedError, warn
+from domainbed.errors import DomainBedError, warn_once
 
-LIMIT_VARIABLE = "DOMAINBED_CACHE_GB"
+_LIMIT_VARIABLE = "DOMAINBED_CACHE_GB"
 _VERSION = 1
 _DEFAULT_LIMIT_GB = 20
-_warned: set[Path] = set()
+_growing = ContextVar("growing", default=True)
 
 
 def cached_bytes(
@@ -30,7 +30,7 @@ def cached_bytes(
     path = _folder() / hashlib.sha256(key.encode()).hexdigest()
     try:
         if not _is_whole(path, size):
-            if limited and size > _limit():
+            if limited and (size > _limit() or not _growing.get()):
                 return None
             with locked(path):
                 if not _is_whole(path, size):
@@ -39,10 +39,18 @@ def cached_bytes(
                     _write(path, make())
         return np.asarray(np.memmap(path, np.uint8, mode="c", shape=size))
     except OSError as error:
-        _warn_once(
-            path.parent, f"cannot be written ({error.strerror}). Set DOMAINBED_CACHE to another folder"
-        )
+        _give_up(path.parent, f"cannot be written ({error.strerror}). Set DOMAINBED_CACHE to another folder")
         return None
+
+
+@contextlib.contextmanager
+def not_growing() -> Iterator[None]:
+    """For a glance at a dataset, which is not worth decoding all of it."""
+    token = _growing.set(False)
+    try:
+        yield
+    finally:
+        _growing.reset(token)
 
 
 def _folder() -> Path:
@@ -51,11 +59,11 @@ def _folder() -> Path:
 
 
 def _limit() -> float:
-    text = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_LIMIT_GB
+    text = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT_GB
     with contextlib.suppress(ValueError):
-        if 0 <= float(text) <= math.inf:
+        if float(text) >= 0:
             return float(text) * 1e9
-    raise DomainBedError(f"{LIMIT_VARIABLE} must be a number of gigabytes, not {text!r}.")
+    raise DomainBedError(f"{_LIMIT_VARIABLE} must be a number of gigabytes, not {text!r}.")
 
 
 def _is_whole(path: Path, size: int) -> bool:
@@ -69,7 +77,7 @@ def _has_room(folder: Path, size: int) -> bool:
             used += entry.stat().st_size
     if used + size <= _limit() and size <= shutil.disk_usage(folder).free / 2:
         return True
-    _warn_once(folder, f"is full. Empty it, raise {LIMIT_VARIABLE} or set DOMAINBED_CACHE to a larger disk")
+    _give_up(folder, f"is full. Empty it, raise {_LIMIT_VARIABLE} or set DOMAINBED_CACHE to a larger disk")
     return False
 
 
@@ -80,7 +88,5 @@ def _write(path: Path, pieces: Iterable[bytes]) -> None:
         file.writelines(pieces)
 
 
-def _warn_once(folder: Path, problem: str) -> None:
-    if folder not in _warned:
-        _warned.add(folder)
-        warn(f"the image cache {folder} {problem}; until then images are decoded as they are used.")
+def _give_up(folder: Path, problem: str) -> None:
+    warn_once(f"the image cache {folder} {problem}; until then images are decoded as they are used.")

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from domainbed.datasets.image_files import normalize_
+from domainbed.devices import to_device
 
-_STRENGTH = 0.3
-_GRAY_CHANCE = 0.1
+STRENGTH = 0.3
+GRAY_CHANCE = 0.1
 
 
 class ColourDraws(NamedTuple):
@@ -23,13 +24,14 @@ class ColourDraws(NamedTuple):
 
 def draw_colours(count: int, random: np.random.Generator) -> ColourDraws:
     order = random.permuted(np.tile(np.arange(4), (count, 1)), axis=1)
-    factors = random.uniform(-_STRENGTH, _STRENGTH, (count, 4)) + np.array([1, 1, 1, 0])
-    return ColourDraws(order, factors.astype(np.float32), random.random(count) < _GRAY_CHANCE)
+    factors = random.uniform(-STRENGTH, STRENGTH, (count, 4)) + np.array([1, 1, 1, 0])
+    return ColourDraws(order, factors.astype(np.float32), random.random(count) < GRAY_CHANCE)
 
 
 def recolour_each(batch: Tensor, draws: ColourDraws | None) -> Tensor:
     """From uint8 to normalised inputs, an image at a time, so that a CPU works within its cache."""
-    inputs = torch.empty(batch.shape, dtype=torch.float32)
+    # NumPy asks for huge pages and torch does not. Faulting small ones in would cost more than the work.
+    inputs = torch.from_numpy(np.empty(batch.shape, np.float32))
     for row, image in enumerate(inputs.split(1)):
         image.copy_(batch[row])
         if draws is not None:
@@ -48,7 +50,7 @@ def recolour_together(batch: Tensor, draws: ColourDraws | None) -> Tensor:
     if draws is not None:
 
         def sent(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(values).to(batch.device, non_blocking=True)
+            return to_device(torch.from_numpy(values), batch.device)
 
         for turn in draws.order.T:
             for change in np.unique(turn):
@@ -85,16 +87,15 @@ def _blend(images: Tensor, base: Tensor, factor: Tensor) -> None:
 def _hue(images: Tensor, turns: Tensor) -> None:
     """Turn the HSV hue, which leaves each pixel's largest and smallest channel values as they are."""
     red, green, blue = channels = images.split(1, dim=1)
-    high = torch.maximum(torch.maximum(red, green), blue)
-    low = torch.minimum(torch.minimum(red, green), blue)
+    high, low = images.amax(dim=1, keepdim=True), images.amin(dim=1, keepdim=True)
     chroma = high - low
     # On a hexagon with sides of 1, a pixel lies this far from red: towards green, or else towards blue.
-    hue = (green + blue).sub_(red).add_(chroma).sub_(low).div_(chroma.clamp(min=1)).copysign_(green - blue)
-    hue += 6 * turns
+    hue = (green + blue).sub_(red).add_(chroma).sub_(low).div_(torch.clamp(chroma, min=1, out=low))
+    hue.copysign_(torch.sub(green, blue, out=low)).add_(6 * turns)
     for corner, channel in zip((0, 2, 4), channels):
-        offset = hue - corner
-        distance = offset.sub_((offset / 6).round_(), alpha=6).abs_()
-        torch.addcmul(high, chroma, distance.sub_(1).clamp_(0, 1), value=-1, out=channel)
+        torch.sub(hue, corner, out=channel)
+        distance = channel.sub_(torch.mul(channel, 1 / 6, out=low).round_(), alpha=6).abs_()
+        torch.sub(high, distance.sub_(1).clamp_(0, 1).mul_(chroma), out=channel)
     images.round_()
 
 

@@ -5,15 +5,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_AREA = (0.7, 1.0)
+from domainbed.devices import to_device
+
+AREA = (0.7, 1.0)
 _ASPECT = (3 / 4, 4 / 3)
 _ATTEMPTS = 10
 
 
 def draw_boxes(shapes: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """(top, left, height, width) for each (height, width): the first of ten tries that fits, else the centre."""
+    """(top, left, height, width) per (height, width): the first try that fits, else a central box."""
     count = len(shapes)
-    area = shapes.prod(axis=1, keepdims=True) * random.uniform(*_AREA, (count, _ATTEMPTS))
+    area = shapes.prod(axis=1, keepdims=True) * random.uniform(*AREA, (count, _ATTEMPTS))
     aspect = np.exp(random.uniform(*np.log(_ASPECT), (count, _ATTEMPTS)))
     tries = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], axis=-1))).astype(np.int64)
     fits = ((tries > 0) & (tries <= shapes[:, None])).all(axis=-1)
@@ -37,7 +39,7 @@ def crop_on_host(image: np.ndarray, box: np.ndarray, flip: bool, out: np.ndarray
 def crop_on_device(images: Tensor, boxes: np.ndarray, flips: np.ndarray, size: int) -> Tensor:
     """The same for a padded (n, 3, height, width) batch, as two matrix products."""
     drawn = torch.from_numpy(np.column_stack([boxes, flips]).astype(np.float32))
-    top, left, height, width, flip = drawn.to(images.device, non_blocking=True).T[:, :, None, None]
+    top, left, height, width, flip = to_device(drawn, images.device).T[:, :, None, None]
     rows = _filter(top, height, size, images.shape[2])
     columns = _filter(left, width, size, images.shape[3])
     columns = torch.where(flip > 0, columns.flip(1), columns)

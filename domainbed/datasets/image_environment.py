@@ -1,6 +1,5 @@
 """One domain of image files."""
 
-import random
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -12,6 +11,8 @@ from domainbed.datasets import colours, crops
 from domainbed.datasets.environment import Environment
 from domainbed.datasets.image_files import open_rgb
 from domainbed.datasets.image_set import ImageSet
+from domainbed.devices import to_device
+from domainbed.randomness import separate_streams
 
 Cropping = Literal["original", "resized", "none"]  # what a training crop is cut from
 _GEOMETRY, _COLOUR = 0, 1  # the two random streams of a seed
@@ -108,17 +109,9 @@ class ImageEnvironment(Environment):
 
     def _transformed(self, transform: Callable[[Any], Tensor], rows: np.ndarray, seed: int) -> Tensor:
         """A user's transform draws from the global streams, which are seeded for it and then put back."""
-        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        try:
+        with separate_streams(seed):
             return torch.stack([transform(open_rgb(self.samples[row][0])) for row in rows])
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            torch.set_rng_state(states[2])
 
 
 def _select(images: Tensor, indices: Tensor) -> Tensor:
-    return images.index_select(0, indices.to(images.device, non_blocking=True))
+    return images.index_select(0, to_device(indices, images.device))

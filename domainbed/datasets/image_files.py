@@ -13,6 +13,7 @@ import torch
 from PIL import Image, ImageFile
 from torch import Tensor
 
+from domainbed.devices import to_device
 from domainbed.errors import DomainBedError
 
 File = str | os.PathLike[str]
@@ -79,7 +80,7 @@ def read_image(path: File, image_size: int = 224) -> Tensor:
 
 def normalize_(pixels: Tensor) -> Tensor:
     """From floats in 0..255 to a network's input, in place."""
-    scale, shift = (values.to(pixels.device, non_blocking=True) for values in (_SCALE, _SHIFT))
+    scale, shift = (to_device(values, pixels.device) for values in (_SCALE, _SHIFT))
     return pixels.mul_(scale).add_(shift)
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from domainbed.datasets.image_dataset import ImageDataset, augmenting
 from domainbed.datasets.image_files import list_images, subfolders
 from domainbed.datasets.locations import Root, data_folder, missing
-from domainbed.errors import DomainBedError, warn
-from domainbed.hparams import HParams
+from domainbed.errors import DomainBedError, warn_once
+from domainbed.hparams import HParam, HParams, log_uniform, whole
 
 
 class MultipleEnvironmentImageFolder(ImageDataset, register=False):
-    """The environments are the folders in `root`, in sorted order. Classes are numbered across all of them."""
+    """The folders in `root`, sorted, are the environments. Classes are numbered across all of them."""
 
     def __init__(self, root: Root, test_envs: Sequence[int], augment: bool, hparams: HParams) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class MultipleEnvironmentImageFolder(ImageDataset, register=False):
         for domain, by_class in zip(domains, files):
             if absent := [name for name in classes if name not in by_class]:
                 more = f" and {len(absent) - 5} more" if len(absent) > 5 else ""
-                warn(f"{folder / domain} has no images of {', '.join(absent[:5])}{more}.")
+                warn_once(f"{folder / domain} has no images of {', '.join(absent[:5])}{more}.")
         samples = [
             [(path, label) for label, name in enumerate(classes) for path in by_class.get(name, ())]
             for by_class in files
@@ -103,6 +103,7 @@ class DomainNet(ImageBenchmark):
     """345 classes in six styles."""
 
     FOLDER = "domain_net"
+    HPARAMS = {"batch_size": HParam(32, whole(log_uniform(3, 5, base=2)), at_least=1)}
     DOMAINS = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
 
 

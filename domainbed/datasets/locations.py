@@ -11,6 +11,10 @@ from domainbed.registry import is_built_in
 Root = str | os.PathLike[str] | None
 
 
+class MissingDatasetError(DomainBedError):
+    """The dataset is not in the data folder."""
+
+
 def data_folder(root: Root, dataset: object) -> Path:
     if root is None:
         advice = _how_to_get(dataset, "DIR")
@@ -20,11 +24,12 @@ def data_folder(root: Root, dataset: object) -> Path:
 
 def missing(dataset: object, root: Root, expected: Path) -> DomainBedError:
     advice = _how_to_get(dataset, str(root)) or " Check --data_dir."
-    return DomainBedError(f"{type(dataset).__name__} was not found at {expected}.{advice}")
+    return MissingDatasetError(f"{type(dataset).__name__} was not found at {expected}.{advice}")
 
 
 def _how_to_get(dataset: object, data_dir: str) -> str:
     for cls in type(dataset).__mro__:
         if is_built_in(cls) and cls.__name__ in DATASETS:
-            return f" Get it with `domainbed download --data_dir {shlex.quote(data_dir)} --datasets {cls.__name__}`."
+            flags = f"--data_dir {shlex.quote(data_dir)} --datasets {cls.__name__}"
+            return f" Get it with `domainbed download {flags}`."
     return ""

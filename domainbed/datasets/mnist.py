@@ -35,7 +35,7 @@ class ByteEnvironment(ArrayEnvironment):
 
 
 class MultipleEnvironmentMNIST(MultipleDomainDataset, register=False):
-    """All digits, shuffled and dealt in turn. `dataset_transform(images, labels, environment)` makes a domain."""
+    """All digits, shuffled and dealt in turn to `dataset_transform(images, labels, environment)`."""
 
     FAMILY = "small_images"
 
@@ -69,7 +69,7 @@ class MultipleEnvironmentMNIST(MultipleDomainDataset, register=False):
 
 
 class ColoredMNIST(MultipleEnvironmentMNIST):
-    """Whether a digit is below five, with a colour that tells the label better than the shape, except in one."""
+    """Whether a digit is below five. Its colour is a better clue in two domains, and misleads in one."""
 
     class_names = ("5 to 9", "0 to 4")
     channel_names = ("red", "green")

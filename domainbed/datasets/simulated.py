@@ -1,4 +1,4 @@
-"""Simulated wearable recordings, for demonstrations and tests. No result on them says anything about people."""
+"""Simulated wearable recordings, for demonstrations and tests. Results on them say nothing of people."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -6,7 +6,7 @@ from pathlib import Path
 from domainbed.datasets.image_dataset import ImageDataset, Samples, augmenting
 from domainbed.datasets.image_files import list_images
 from domainbed.datasets.locations import Root, data_folder, missing
-from domainbed.errors import DomainBedError, warn
+from domainbed.errors import DomainBedError, warn_once
 from domainbed.hparams import HParams
 
 FOLDER = "spawrious224"
@@ -34,29 +34,29 @@ class SpawriousBenchmark(ImageDataset, register=False):
         groups = self._one_to_one(self.FILLER) if self.FILLER else self._many_to_many()
         domains = [_samples(folder, parts) for parts in groups]
         if any(len(domain) < len(_BREEDS) * _PER_BREED for domain in domains[1:]):
-            warn(f"{folder} has fewer images than Spawrious: results cannot be compared with published ones.")
+            warn_once(f"{folder} has fewer images than Spawrious: its results are not the benchmark's.")
         self._use_images(domains, _CLASSES, [0] if augmenting(hparams) else range(3), hparams, "none")
 
     def _one_to_one(self, filler: str) -> list[list[_Part]]:
-        test: list[_Part] = [
-            (half, place, breed, None) for half in (0, 1) for breed, place in zip(_BREEDS, self.TEST.split())
-        ]
-        groups: list[list[_Part]] = [
-            [
-                part
-                for breed, place in zip(_BREEDS, self.TRAIN.split())
-                for part in ((half, place, breed, typical), (half, filler, breed, _PER_BREED - typical))
-            ]
+        fillers = [filler] * len(_BREEDS)
+        groups = [
+            _parts(half, self.TRAIN.split(), typical) + _parts(half, fillers, _PER_BREED - typical)
             for half, typical in enumerate(_TYPICAL)
         ]
-        return [test, *groups]
+        return [_parts(0, self.TEST.split()) + _parts(1, self.TEST.split()), *groups]
 
     def _many_to_many(self) -> list[list[_Part]]:
-        def arranged(places: str, swap: int, count: int | None) -> list[_Part]:
-            return [(0, places.split()[index ^ swap], breed, count) for index, breed in enumerate(_BREEDS)]
+        train, test = self.TRAIN.split(), self.TEST.split()
+        groups = [_parts(0, places, _PER_BREED) for places in (train, _swapped(train))]
+        return [_parts(0, test) + _parts(0, _swapped(test)), *groups]
 
-        test = arranged(self.TEST, 0, None) + arranged(self.TEST, 1, None)
-        return [test, arranged(self.TRAIN, 0, _PER_BREED), arranged(self.TRAIN, 1, _PER_BREED)]
+
+def _parts(half: int, places: Sequence[str], count: int | None = None) -> list[_Part]:
+    return [(half, place, breed, count) for place, breed in zip(places, _BREEDS)]
+
+
+def _swapped(places: Sequence[str]) -> list[str]:
+    return [places[index] for index in (1, 0, 3, 2)]
 
 
 def _samples(root: Path, parts: Sequence[_Part]) -> Samples:

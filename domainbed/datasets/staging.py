@@ -29,10 +29,10 @@ def locked(destination: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def staging_folder(destination: Path, purpose: str = "partial") -> Iterator[Path]:
-    """A hidden empty folder beside `destination`, removed at the end, as is any that a killed process left."""
+def staging_folder(destination: Path) -> Iterator[Path]:
+    """A hidden empty folder beside `destination`, removed at the end, like any that a killed process left."""
     with locked(destination):
-        staging = _beside(destination, purpose)
+        staging = _beside(destination, "partial")
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         try:

@@ -30,7 +30,12 @@ _CHUNK = 1 << 20
 
 
 def is_store(folder: str | os.PathLike[str]) -> bool:
-    return (Path(folder) / DESCRIPTION).is_file()
+    """Other tools write a `dataset.json` too, and their folders must never be taken for ours and replaced."""
+    try:
+        with open(Path(folder) / DESCRIPTION, "rb") as file:
+            return b'"format_version"' in (text := file.read(1 << 24)) and b'"fingerprint"' in text
+    except OSError:
+        return False
 
 
 @dataclass(frozen=True)

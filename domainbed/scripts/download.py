@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from domainbed import catalog
-from domainbed.errors import DomainBedError, note, suggestion
+from domainbed.errors import DomainBedError, note, suggestion, warn
 from domainbed.scripts._command import Argv, Parser, command
 
 
@@ -49,9 +49,9 @@ def main(argv: Argv) -> int:
                 failed[name] = source
             else:
                 folder = args.data_dir / source.folder
-                print(
-                    f"{name} is ready in {folder}" if is_new else f"{name} is already in {folder}, unchanged"
-                )
+                print(f"{name} is ready in {folder}" if is_new else f"{name} is already in {args.data_dir}")
+                if args.archive and not is_new and name == names[0]:
+                    warn(f"--archive was not read. To install from it, delete {folder} first.")
     if failed and len(names) > 1:
         note(f"error: not installed: {' '.join(failed)}")
     return DomainBedError.exit_code if failed else 0

@@ -41,6 +41,7 @@ def _download(url: str, path: Path) -> None:
     import gdown
     import requests
 
+    is_resumed = any(part.stat().st_size for part in path.parent.iterdir())
     try:
         gdown.download(
             url,
@@ -57,10 +58,13 @@ def _download(url: str, path: Path) -> None:
     except gdown.exceptions.FileURLRetrievalError as error:
         raise DomainBedError(f"{url} {_refusal(str(error))}, or {_BY_HAND}") from error
     except (gdown.exceptions.DownloadError, requests.RequestException) as error:
-        if "byte range" in str(error):  # this server cannot resume, so the part that we hold is of no use
-            shutil.rmtree(path.parent)
-            advice = "was cut off, and its server cannot resume. Run the command again to start afresh"
-        elif any(part.stat().st_size for part in path.parent.iterdir()):
+        parts = [part for part in path.parent.iterdir() if part.stat().st_size]
+        if "byte range" in str(error):  # this server cannot resume, so what we hold is of no use
+            for part in parts:
+                part.unlink()
+            if is_resumed:
+                return _download(url, path)
+        if parts:
             advice = "was cut off. Run the command again to resume"
         else:
             advice = f"could not be reached ({type(error.__cause__ or error).__name__}). Check the connection"

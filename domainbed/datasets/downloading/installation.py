@@ -22,6 +22,7 @@ class Source:
     build: Callable[[Path, Path], None]  # reads what was unpacked, and makes the dataset's folder
     marker: str  # a glob that matches something in an installed folder
     images: tuple[int, ...] = ()  # the published numbers of images
+    loose: bool = False  # whether DomainBed's users have the folder's contents directly in the data folder
 
 
 def install_source(source: Source, data_dir: Path, archives: Sequence[Path] = ()) -> bool:
@@ -54,7 +55,8 @@ def install_source(source: Source, data_dir: Path, archives: Sequence[Path] = ()
 
 
 def _is_installed(source: Source, destination: Path) -> bool:
-    return any(destination.glob(source.marker))
+    folders = (destination, destination.parent) if source.loose else (destination,)
+    return any(any(folder.glob(source.marker)) for folder in folders)
 
 
 def _expanded(source: Source, archives: Sequence[Path]) -> list[Path]:

@@ -34,9 +34,9 @@ def _image_folder(dataset: type[image_folder.ImageBenchmark], remote: Remote, *i
 
 def _wilds(dataset: type[wilds_benchmarks.WILDSBenchmark], bundle: str) -> Source:
     url = f"https://worksheets.codalab.org/rest/bundles/{bundle}/contents/blob/"
-    remote = Remote(url, f"{dataset.folder()}.tar.gz")
-    release = dataset.release_file()
-    return Source(dataset.folder(), (remote,), partial(layouts.build_wilds, release), release)
+    remote = Remote(url, f"{dataset.FOLDER}.tar.gz")
+    release = dataset.RELEASE_FILE
+    return Source(dataset.FOLDER, (remote,), partial(layouts.build_wilds, release), release)
 
 
 _MNIST = Source(
@@ -53,6 +53,7 @@ _SPAWRIOUS = Source(
     (Remote("https://www.dropbox.com/s/e40j553480h3f3s/spawrious224.tar.gz?dl=1", "spawrious224.tar.gz"),),
     layouts.build_spawrious,
     "1/beach",
+    loose=True,
 )
 _DOMAIN_NET_FILES = (
     *(
@@ -100,7 +101,7 @@ SOURCES = {
         (_file(f"{_LILA}eccv_18_all_images_sm.tar.gz"), _file(f"{_LILA}eccv_18_annotations.tar.gz")),
         layouts.build_terra_incognita,
         _CLASS_FOLDERS,
-        (24_330, 24_788),  # both are in print
+        (24_330, 24_788),  # what today's files give, and the count in DomainBed's paper
     ),
     "DomainNet": Source(
         image_folder.DomainNet.FOLDER, _DOMAIN_NET_FILES, layouts.build_domain_net, _CLASS_FOLDERS, (586_575,)

@@ -1,0 +1,93 @@
+import http.server
+import threading
+from dataclasses import replace
+
+import gdown
+import pytest
+
+from domainbed.datasets.downloading import fetch
+from domainbed.datasets.downloading.sources import SOURCES
+from domainbed.scripts import download as download_command
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    """No test may reach a dataset's real address."""
+    real = gdown.download
+
+    def guarded(url, *arguments, **options):
+        assert url.startswith("http://127.0.0.1:"), url
+        return real(url, *arguments, **options)
+
+    monkeypatch.setattr(gdown, "download", guarded)
+    monkeypatch.setattr(fetch, "_RETRIES", 0)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOMAINBED_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def data_dir(tmp_path):
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def download(data_dir):
+    def run(name, *archives):
+        flags = ["--archive", *map(str, archives)] if archives else []
+        return download_command.main(["--data_dir", str(data_dir), "--datasets", *name.split(), *flags])
+
+    return run
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        content = self.server.files.get(self.path[1:])
+        wanted = self.headers.get("Range")
+        self.server.requests.append((self.path[1:], wanted))
+        if content is None:
+            return self.send_error(404)
+        start = int(wanted[6:-1]) if wanted and self.server.resumes else 0
+        self.send_response(206 if start else 200)
+        if start:
+            self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
+        self.send_header("Content-Length", str(len(content) - start))
+        self.end_headers()
+        self.wfile.write(content[start : self.server.cut_at])
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Server(http.server.ThreadingHTTPServer):
+    resumes = True
+    cut_at = None
+
+    def __init__(self, monkeypatch):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files, self.requests, self._monkeypatch = {}, [], monkeypatch
+
+    def offer(self, name, *contents, checksum=None, **changes):
+        """Serve `contents` as the dataset's files; None is a dead link."""
+        remotes = []
+        for remote, content in zip(SOURCES[name].remotes, contents, strict=True):
+            self.files[remote.filename] = content
+            url = f"http://127.0.0.1:{self.server_port}/{remote.filename}"
+            remotes.append(replace(remote, url=url, checksum=checksum))
+        source = replace(SOURCES[name], remotes=tuple(remotes), **{"images": (), **changes})
+        self._monkeypatch.setitem(SOURCES, name, source)
+
+    def handle_error(self, request, client_address):
+        pass  # a client that resumes hangs up on its first answer
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with Server(monkeypatch) as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        yield running
+        running.shutdown()

@@ -1,0 +1,222 @@
+import gzip
+import hashlib
+import json
+
+import gdown
+import numpy as np
+import pytest
+
+from domainbed import catalog, datasets
+from domainbed.datasets.downloading import installation
+from domainbed.datasets.downloading.sources import SOURCES
+from domainbed.datasets.mnist import FILES
+from domainbed.scripts import download as download_command
+from tests.datasets.support import PACS_DOMAINS, image_tree, leftovers, png, tarred, write_files, zipped
+
+PACS = image_tree("kfold/", PACS_DOMAINS)
+LARGE = zipped({**PACS, "padding": np.random.RandomState(0).bytes(2_000_000)})
+SMALL = {"image_size": 16}
+
+
+def sizes(name, data_dir):
+    return [len(environment) for environment in datasets.get_dataset_class(name)(data_dir, [0], SMALL)]
+
+
+def test_a_download_is_verified_installed_and_not_repeated(server, download, data_dir):
+    server.offer("PACS", LARGE, checksum=f"sha256:{hashlib.sha256(LARGE).hexdigest()}", images=(16,))
+    assert download("PACS") == 0
+    assert sizes("PACS", data_dir) == [4] * 4
+    assert set(leftovers(data_dir)) == {"0.png", "1.png"}
+    assert download("PACS") == 0
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\n<!DOCTYPE html><html>Sign in</html>", "gave a web page in place of the file"),
+        (b"<html><title>Google Drive - Quota exceeded</title></html>", "over its download quota"),
+        (None, "answered HTTP 404"),
+        (b"", "not a whole zip or tar"),
+        (zipped(PACS)[:-200], "not a whole zip or tar"),
+        (tarred(PACS)[:-4], "damaged or cut short"),
+        (zipped(PACS).replace(b"IDAT", b"IDAX"), "damaged or cut short"),
+        (zipped({**PACS, "../../../../escaped": b"x"}), "points outside its folder"),
+        (tarred({**PACS, "kfold/../../../../../escaped": b"x"}), "points outside its folder"),
+        (tarred({"way/escaped": b"x"}, links={"way": "../../../.."}), "points outside its folder"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_download_gets_one_line_and_leaves_nothing(
+    server, download, tmp_path, capsys, content, message
+):
+    server.offer("PACS", content)
+    assert download("PACS") == 2
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert "error: PACS: " in last and message in last
+    assert [name for name in leftovers(tmp_path) if not name.endswith(".part")] == []
+    server.offer("PACS", zipped(PACS))
+    assert download("PACS") == 0
+
+
+def test_an_absolute_member_is_refused(download, tmp_path, capsys):
+    (tmp_path / "a.tar").write_bytes(tarred({str(tmp_path / "escaped"): b"x"}, mode="w"))
+    assert download("PACS", tmp_path / "a.tar") == 2
+    assert "points outside" in capsys.readouterr().err
+    assert leftovers(tmp_path) == ["a.tar"]
+
+
+def test_a_link_inside_the_archive_becomes_a_file(download, data_dir, tmp_path):
+    (tmp_path / "a.tgz").write_bytes(tarred(PACS, links={"kfold/photo/cat/2.png": "../dog/0.png"}))
+    assert download("PACS", tmp_path / "a.tgz") == 0
+    assert (data_dir / "PACS/photo/cat/2.png").read_bytes() == PACS["kfold/photo/dog/0.png"]
+
+
+def test_drives_own_refusal_is_explained(server, download, monkeypatch, capsys):
+    def refuse(*arguments, **options):
+        raise gdown.exceptions.FileURLRetrievalError("Failed:\n\tToo many\n\tusers have viewed this file")
+
+    server.offer("PACS", b"")
+    monkeypatch.setattr(gdown, "download", refuse)
+    assert download("PACS") == 2
+    assert "over its download quota" in capsys.readouterr().err
+
+
+def test_a_wrong_checksum_is_refused(server, download, data_dir, capsys):
+    server.offer("PACS", zipped(PACS), checksum="sha256:00")
+    assert download("PACS") == 2
+    assert "checksum" in capsys.readouterr().err
+    assert leftovers(data_dir) == []
+
+
+def test_a_cut_connection_resumes(server, download, data_dir, capsys):
+    server.offer("PACS", LARGE)
+    server.cut_at = 1_200_000
+    assert download("PACS") == 2
+    assert "again to resume" in capsys.readouterr().err
+    assert not (data_dir / "PACS").exists()
+    server.cut_at = None
+    assert download("PACS") == 0
+    assert int(server.requests[-1][1].removeprefix("bytes=")[:-1]) > 1_000_000
+    assert sizes("PACS", data_dir) == [4] * 4
+
+
+def test_a_server_that_cannot_resume_is_started_afresh(server, download, data_dir):
+    server.offer("PACS", LARGE)
+    server.cut_at, server.resumes = 1_200_000, False
+    assert download("PACS") == 2
+    server.cut_at = None
+    assert download("PACS") == 0
+    assert sizes("PACS", data_dir) == [4] * 4
+
+
+def test_a_download_with_the_wrong_count_is_kept_but_not_installed(server, download, data_dir, capsys):
+    server.offer("PACS", zipped(PACS), images=(9991,))
+    assert download("PACS") == 2
+    error = capsys.readouterr().err
+    assert "has 16 images, and the published dataset has 9,991" in error
+    assert not (data_dir / "PACS").exists()
+    assert download("PACS", error.split("--archive ")[1].strip()) == 0
+
+
+def test_the_pacs_sample_installs_with_a_warning(shared, download, data_dir, capsys):
+    assert download("PACS", shared("data/pacs-sample.tar.gz")) == 0
+    assert "warning: PACS has 280 images" in capsys.readouterr().err
+    assert sizes("PACS", data_dir) == [70] * 4
+
+
+def test_an_unpacked_folder_is_left_as_it_was(download, data_dir, tmp_path):
+    folder = write_files(tmp_path / "mine", {**PACS, "kfold/.hidden/x/0.png": png()})
+    before = leftovers(folder)
+    assert download("PACS", folder / "kfold") == 0
+    assert leftovers(folder) == before
+    assert sorted(path.name for path in (data_dir / "PACS").iterdir()) == list(PACS_DOMAINS)
+
+
+def test_other_files_at_the_destination_are_spared(download, data_dir, capsys):
+    write_files(data_dir, {"DSADS/notes.txt": b"mine"})
+    assert download("DSADS", data_dir / "DSADS") == 2
+    assert "holds other files" in capsys.readouterr().err
+    assert leftovers(data_dir) == ["notes.txt"]
+
+
+def test_one_dead_link_does_not_stop_the_rest(server, download, data_dir, capsys):
+    server.offer("PACS", None)
+    server.offer("VLCS", tarred(image_tree("VLCS/", ["Caltech101", "LabelMe", "SUN09", "VOC2007"])))
+    assert download("PACS VLCS") == 2
+    assert "not installed: PACS\n" in capsys.readouterr().err
+    assert sizes("VLCS", data_dir) == [4] * 4
+
+
+def test_without_datasets_it_gets_all_of_upstreams(monkeypatch, data_dir):
+    asked = []
+    monkeypatch.setattr(installation, "install_source", lambda source, *rest: asked.append(source.folder))
+    assert download_command.main(["--data_dir", str(data_dir)]) == 0
+    assert list(dict.fromkeys(asked)) == [
+        "MNIST", "VLCS", "PACS", "office_home", "terra_incognita", "domain_net", "sviro",
+        "camelyon17_v1.0", "fmow_v1.1", "spawrious224",
+    ]  # fmt: skip
+    assert set(catalog.DATASETS) - set(SOURCES) == {"Debug28", "Debug224", "SimulatedWearable"}
+
+
+@pytest.mark.parametrize(
+    ("name", "archive", "message"),
+    [
+        ("pacs", ".", "Did you mean PACS?"),
+        ("PACS", "absent.zip", "does not exist"),
+        ("PACS VLCS", ".", "holds one dataset"),
+        ("VLCS", "pacs.zip", "lacks a folder of DOMAIN/CLASS/image"),
+        ("DSADS", "pacs.zip", "lacks 9,120 of the dataset's 9,120 files"),
+    ],
+)
+def test_bad_requests(download, tmp_path, capsys, name, archive, message):
+    (tmp_path / "pacs.zip").write_bytes(zipped(PACS))
+    assert download(name, tmp_path / archive) == 2
+    assert message in capsys.readouterr().err
+    assert leftovers(tmp_path) == ["pacs.zip"]
+
+
+@pytest.mark.parametrize(
+    ("name", "top", "domains"),
+    [
+        ("OfficeHome", "OfficeHomeDataset_10072016/", ["Art", "Clipart", "Product", "Real World"]),
+        ("SVIRO", "SVIRO_DOMAINBED/", catalog.DATASETS["SVIRO"].environments),
+    ],
+)
+def test_folders_are_renamed(server, download, data_dir, name, top, domains):
+    server.offer(name, zipped({**image_tree(top, domains), "__MACOSX/x/y/._0.png": b"", f"{top}a.csv": b""}))
+    assert download(name) == 0
+    assert sizes(name, data_dir) == [4] * len(domains)
+
+
+def test_domain_net_loses_its_duplicates(server, download, data_dir):
+    zips = [zipped(image_tree("", [domain])) for domain in datasets.DomainNet.DOMAINS]
+    server.offer(
+        "DomainNet", *zips, b"clipart/cat/0.png\nreal/dog/1.png\nreal/dog/absent.png\n", images=(22,)
+    )
+    assert download("DomainNet") == 0
+    assert sizes("DomainNet", data_dir) == [3, 4, 4, 4, 3, 4]
+
+
+def test_terra_incognita_keeps_its_locations_and_classes(server, download, data_dir):
+    sightings = [(38, 1), (38, 1), (43, 1), (46, 1), (100, 1), (7, 1), (38, 2)]
+    coco = {
+        "categories": [{"id": 1, "name": "cat"}, {"id": 2, "name": "car"}],
+        "images": [{"id": n, "location": at, "file_name": f"{n}.jpg"} for n, (at, _) in enumerate(sightings)],
+        "annotations": [{"image_id": n, "category_id": kind} for n, (_, kind) in enumerate(sightings)] * 2,
+    }
+    images = {f"eccv_18_all_images_sm/{n}.jpg": png(n) for n in range(len(sightings))}
+    annotations = {"eccv_18_annotation_files/train_annotations.json": json.dumps(coco).encode()}
+    server.offer("TerraIncognita", tarred(images), tarred(annotations))
+    assert download("TerraIncognita") == 0
+    assert sizes("TerraIncognita", data_dir) == [1, 2, 1, 1]
+
+
+def test_mnist_comes_as_four_gzip_files(server, download, data_dir):
+    count = (6).to_bytes(4)
+    images = b"\0\0\x08\x03" + count + (28).to_bytes(4) * 2 + bytes(6 * 784)
+    labels = b"\0\0\x08\x01" + count + bytes(range(6))
+    server.offer("RotatedMNIST", *(gzip.compress(images if "images" in name else labels) for name in FILES))
+    assert download("RotatedMNIST") == 0
+    assert sizes("RotatedMNIST", data_dir) == [2] * 6
+    assert sizes("ColoredMNIST", data_dir) == [4] * 3
