@@ -19,6 +19,7 @@ from domainbed.preparing.reading import read_examples
 from domainbed.preparing.recipe import FileFormat, Recipe
 from domainbed.preparing.rows import Examples
 
+_ALSO_TAKEN = ("Debug", "MNIST", "office_home", "terra_incognita", "domain_net", "spawrious224")
 _NOUNS = {"windows": "windows", "table": "rows", "arrays": "arrays", "images": "images"}
 
 
@@ -82,9 +83,7 @@ def check_name(name: str) -> None:
     if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
         raise DomainBedError(f"--name {name!r} must be letters, digits, _, ., + and -, such as MySensors.")
     # Compared without case, as the name becomes a folder beside the built-in datasets' own.
-    if name.casefold() in {
-        taken.casefold() for taken in (*catalog.DATASETS, "Debug", "MultipleDomainDataset")
-    }:
+    if name.casefold() in {taken.casefold() for taken in (*catalog.DATASETS, *_ALSO_TAKEN)}:
         raise DomainBedError(f"--name {name} is a built-in dataset's: choose another, such as My{name}.")
 
 

@@ -13,7 +13,7 @@ from domainbed.preparing.numbers import BadCell, NumberReader, holds_number, is_
 from domainbed.preparing.tables import Block, Table
 
 A_TIME = "a time"
-_UNIT = r"(_?[(\[].*[)\]]|_(s|sec|secs|seconds|ms|millis|us|ns|utc|unix|epoch))?"
+_UNIT = r"([_ ]?[(\[].*[)\]]|_(s|sec|secs|seconds|ms|millis|us|ns|utc|unix|epoch))?"
 _TIME_NAME = re.compile(
     rf"(t|ts|time|date|date_?time|(elapsed|epoch|unix|arrival|creation)(_?time)?|(milli|micro|nano)?seconds"
     rf"(_elapsed)?|millis|micros|ms|zeit|.*time_?stamp.*){_UNIT}"
@@ -24,6 +24,10 @@ _INDEX_NAME = re.compile(
 )
 _SAMPLE = 200
 _ENOUGH_TO_JUDGE = 8
+
+
+def is_time_name(name: str) -> bool:
+    return _TIME_NAME.fullmatch(column_key(name)) is not None
 
 
 def choose_channels(
@@ -52,7 +56,7 @@ def _why_not(table: Table, cells: pa.Array, place: int, ordered: bool) -> str | 
     is_text = cells.type == pa.string()
     cells = (without_missing(cells) if is_text else cells).drop_null().slice(0, _SAMPLE)
     key = column_key(table.names[place])
-    if _TIME_NAME.fullmatch(key) or pa.types.is_temporal(cells.type):
+    if is_time_name(key) or pa.types.is_temporal(cells.type):
         return A_TIME
     if not len(cells):
         return "empty"

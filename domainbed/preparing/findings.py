@@ -25,6 +25,7 @@ class Findings:
         self.left_out: dict[str, str] = {}  # the other columns, and why
         self.files = 0
         self.dropped: Counter[str] = Counter()
+        self.missing: Counter[str] = Counter()  # values, by channel
         self.skipped: Counter[str] = Counter()  # rows that were not data
         self.events: Counter[str] = Counter()
         self.steps: dict[str, tuple[float, float]] = {}  # by file: the usual step in time, and the longest

@@ -115,7 +115,8 @@ def _split(lines: list[str], separator: str) -> list[_Row]:
 
 
 def _matches(row: _Row, keys: set[str]) -> int:
-    return len(keys.intersection(map(column_key, row.cells))) if keys else 0
+    words = (cell if looks_numeric(cell) else column_key(cell) for cell in row.cells)
+    return len(keys.intersection(words)) if keys else 0
 
 
 def _usual_width(rows: list[_Row]) -> int:
@@ -124,7 +125,8 @@ def _usual_width(rows: list[_Row]) -> int:
 
 def _is_data(row: _Row) -> bool:
     counts_columns = row.cells[-2:] == [str(len(row.cells) - 2), str(len(row.cells) - 1)]  # pandas' 0,1,2
-    return 2 * sum(map(looks_numeric, row.cells)) >= row.filled and not counts_columns
+    numbers = list(filter(looks_numeric, row.cells))
+    return (2 * len(numbers) >= row.filled or not all(map(str.isdigit, numbers))) and not counts_columns
 
 
 def _find_header(rows: list[_Row], keys: set[str]) -> int:
@@ -149,8 +151,8 @@ def _fit(rows: list[_Row], keys: set[str], columns: Sequence[str] | None) -> tup
     if columns:
         return 0, rows[-1].reach == len(columns), width >= len(columns)
     header = rows[_find_header(rows, keys)]
-    agrees = header.reach <= width <= len(header.cells) + 1 and not _is_data(header)
-    return _matches(header, keys), agrees and header.reach > 1, agrees or rows[-1].reach > 1
+    agrees = header.reach <= width <= len(header.cells) + 1
+    return _matches(header, keys), agrees and header.reach > 1, agrees
 
 
 def _starts_with_units(data: list[_Row]) -> bool:

@@ -17,6 +17,11 @@ MAX_DOMAINS_TO_GROUP = 10_000
 MAX_EXAMPLE_VALUES = 4_000_000
 
 ROLES = ("domain", "label", "recording")
+CHOICES = {
+    "missing": ("drop", "interpolate", "error"),
+    "lookalikes": ("error", "merge", "keep"),
+    "channel_axis": ("first", "last"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +62,9 @@ class Recipe:
     lookalikes: str = "error"
 
     def __post_init__(self) -> None:
+        for name, options in CHOICES.items():
+            if getattr(self, name) not in (None, *options):
+                raise DomainBedError(f"--{name} must be one of {', '.join(options)}.")
         for name, value in (("window", self.window), ("stride", self.stride), ("max_gap", self.max_gap)):
             if value is not None and not 0 < value < math.inf:
                 raise DomainBedError(f"--{name} must be above 0, not {value}.")

@@ -33,6 +33,8 @@ def reading_lines(findings: Findings) -> list[str]:
     lines += [
         f"{title}: {findings.events[event]:,}" for event, title in _EVENTS.items() if findings.events[event]
     ]
+    if +findings.missing:
+        lines.append(f"Missing values: {_counted(findings.missing)}")
     if +findings.skipped:
         lines.append(f"Rows that are not data: {_counted(findings.skipped)}")
     return [*lines, f"Rows dropped: {_counted(findings.dropped) or 'none'}"]
@@ -104,4 +106,4 @@ def _advice(findings: Findings, recipe: Recipe) -> str:
 
 
 def _counted(counts: Counter[str]) -> str:
-    return ", ".join(f"{count:,} ({reason})" for reason, count in (+counts).most_common())
+    return listing(f"{count:,} ({reason})" for reason, count in (+counts).most_common())

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from domainbed.errors import DomainBedError
-from domainbed.preparing.channels import choose_channels
+from domainbed.preparing.channels import A_TIME, choose_channels, is_time_name
 from domainbed.preparing.findings import Findings
 from domainbed.preparing.names import tidy
 from domainbed.preparing.numbers import BadCell, NumberReader
@@ -94,10 +94,10 @@ class TableReader:
             if place in taken:
                 raise DomainBedError(f"the column {name} is used twice: take it out of --channels.")
             taken.add(place)
-        reason = "not in --channels" if self._recipe.channels else "not in the first file"
+        reason = "not a channel" if self._recipe.channels else "not in the first file"
         for place, name in enumerate(table.names):
             if name and place not in taken:
-                findings.left_out.setdefault(name, reason)
+                findings.left_out.setdefault(name, A_TIME if is_time_name(name) else reason)
         return places
 
     def _rows(self, block: Block, channels: list[int], timed: bool) -> Rows:
@@ -128,6 +128,8 @@ class TableReader:
                 )
                 self._refuse_missing(np.isnan(numbers) & np.tile(usable, len(alike)))
             values[:, alike] = numbers.reshape(len(alike), count).T
+        missing = np.isnan(values)[usable].sum(axis=0)
+        self._findings.missing.update(dict(zip(self._findings.channels or (), missing.tolist())))
         return Rows(
             **codes, row=block.rows, stamp=stamp, values=values, time=time, usable=usable, breaks=~usable
         )

@@ -155,10 +155,10 @@ class TextTable(Table):
 
 class ParquetTable(Table):
     def __init__(self, path: Path) -> None:
-        import pyarrow.parquet
+        from pyarrow.parquet import ParquetFile
 
         try:
-            self._file = pyarrow.parquet.ParquetFile(path, buffer_size=BLOCK_BYTES, pre_buffer=False)
+            self._file = ParquetFile(path, buffer_size=BLOCK_BYTES, pre_buffer=False)
         except pa.ArrowInvalid:
             raise DomainBedError(f"{path} is not a whole Parquet file: export it again.") from None
         super().__init__(path, self._file.schema_arrow.names)

@@ -5,9 +5,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from domainbed.preparing.recipe import Recipe
+from domainbed.preparing.recipe import CHOICES, Recipe
 from domainbed.scripts._command import Argv, Parser, command
-from domainbed.scripts._file_flags import add_file_flags, file_format
+from domainbed.scripts._file_flags import add_file_flags, file_format, show
 
 
 def _parser() -> Parser:
@@ -40,19 +40,19 @@ def _parser() -> Parser:
     )
     add(
         "--missing",
-        choices=("drop", "interpolate", "error"),
+        choices=CHOICES["missing"],
         default="drop",
         help="for missing values (drop)",
     )
     add("--ignore_labels", nargs="+", default=[], metavar="LABEL", help="drop the rows with these labels")
     add(
         "--lookalikes",
-        choices=("error", "merge", "keep"),
+        choices=CHOICES["lookalikes"],
         default="error",
         help="for Walk and walk, 1 and 1.0",
     )
     add("--path", metavar="COLUMN", help="a manifest's column of image paths (found by their endings)")
-    add("--channel_axis", choices=("first", "last"), help="of each example in an .npz file")
+    add("--channel_axis", choices=CHOICES["channel_axis"], help="of each example in an .npz file")
     add("--overwrite", action="store_true", help="replace a dataset of this name, once the new one is whole")
     add_file_flags(parser)
     return parser
@@ -71,9 +71,7 @@ def main(argv: Argv = None) -> None:
     check_name(args.name)
     lines = prepare(args.source, args.data_dir / args.name, recipe, spelling, args.groups, args.overwrite)
     train = ["domainbed", "train", "--data_dir", str(args.data_dir), "--dataset", args.name]
-    text = "\n".join([*lines, "", f"Train on it with: {shlex.join(train)}"])
-    encoding = sys.stdout.encoding or "utf-8"  # a console may lack the letters of a class's name
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    show([*lines, "", f"Train on it with: {shlex.join(train)}"])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,83 @@
+"""Running a restored algorithm on inputs, as the trainer's evaluation does."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed.devices import to_device
+from domainbed.errors import DomainBedError
+from domainbed.randomness import separate_streams
+from domainbed.registry import is_built_in
+from domainbed.training.evaluation import evaluation_batch_size
+from domainbed.training.numerics import torch_settings
+
+
+def to_probabilities(logits: Tensor) -> Tensor:
+    # One logit stands for two classes, as in DomainBed.
+    return (torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits).softmax(1)
+
+
+@dataclass(frozen=True)
+class Network:
+    algorithm: Any
+    input_shape: tuple[int, ...]
+    device: torch.device
+
+    @property
+    def batch_size(self) -> int:
+        return evaluation_batch_size(self.algorithm, self.input_shape, self.device)
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether inputs must be in the standard memory order: a plugin may `view` them."""
+        return not is_built_in(type(self.algorithm))
+
+    @contextlib.contextmanager
+    def running(self, seed: int = 0) -> Iterator[None]:
+        settings = torch_settings(self.device, torch.get_num_threads(), "fp32")
+        with settings, separate_streams(seed, self.device), torch.no_grad():
+            yield
+
+    def shaped(self, inputs: Tensor) -> Tensor:
+        shape, expected = _without_unit_height(inputs.shape[1:]), _without_unit_height(self.input_shape)
+        if shape != expected:
+            raise DomainBedError(f"this model takes a batch of examples of shape {expected}, not of {shape}.")
+        return inputs.reshape(len(inputs), *self.input_shape)
+
+    def checked(self, inputs: Any) -> Tensor:
+        batch = (
+            inputs.detach().float()
+            if isinstance(inputs, Tensor)
+            else torch.tensor(np.ascontiguousarray(inputs, np.float32))
+        )
+        batch = self.shaped(batch)
+        if not len(batch) or not batch.isfinite().all():
+            raise DomainBedError(
+                "the inputs are empty, or hold a missing or infinite value: mend or remove it."
+            )
+        return batch
+
+    def probabilities(self, items: Any, load: Callable[[Any], Tensor] = lambda batch: batch) -> np.ndarray:
+        """`load` makes inputs of a slice of `items`."""
+        parts, size = [], self.batch_size
+        with self.running():
+            for start in range(0, len(items), size):
+                batch = to_device(self.shaped(load(items[start : start + size])), self.device)
+                logits = self.algorithm.predict(batch.contiguous() if self.contiguous else batch)
+                parts.append(to_probabilities(logits.float()))
+        probabilities = torch.cat(parts).cpu().numpy()
+        if np.isnan(probabilities).any():
+            raise DomainBedError(
+                "the model's output is not a number: check the inputs' units, or export another step."
+            )
+        return probabilities
+
+
+def _without_unit_height(shape: Sequence[int]) -> tuple[int, ...]:
+    """(channels, time) and (channels, 1, time) stand for each other."""
+    return tuple(shape[::2] if len(shape) == 3 and shape[1] == 1 else shape)

@@ -1,0 +1,62 @@
+"""An exported model in Python: `domainbed.load(path)`."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from domainbed.deployment.archive import read_archive
+from domainbed.deployment.inference import Network
+from domainbed.deployment.prediction import predict_arrays, predict_files
+from domainbed.deployment.verification import measure_test_accuracy
+from domainbed.devices import pick_device
+from domainbed.model_files import restore_algorithm
+from domainbed.plugins import load_plugins
+
+__all__ = ["Model", "load"]
+
+_Path = str | os.PathLike[str]
+
+
+def load(path: _Path, *, plugins: _Path | Iterable[_Path] = (), device: str = "auto") -> "Model":
+    """Open what `domainbed export` wrote. The file imports nothing: name a plugin algorithm's in `plugins`."""
+    saved, description = read_archive(Path(path))
+    load_plugins([plugins] if isinstance(plugins, str | os.PathLike) else plugins)
+    return Model(saved, description, pick_device(device))
+
+
+class Model:
+    """Made by `load`. `description` also holds the step, the recorded accuracy and the retraining command."""
+
+    def __init__(self, saved: dict[str, Any], description: dict[str, Any], device: torch.device) -> None:
+        self.description = description
+        self.class_names: list[str] = description["class_names"]
+        self.channel_names: list[str] | None = description["channel_names"]
+        self.input_shape: tuple[int, ...] = tuple(description["input_shape"])
+        self.algorithm = restore_algorithm(saved)
+        self.algorithm.to(device)
+        self._network = Network(self.algorithm, self.input_shape, device)
+        self._run = {key: saved[key] for key in ("args", "model_hparams")}
+
+    def predict(
+        self, source: "_Path | pd.DataFrame | np.ndarray | torch.Tensor", **options: Any
+    ) -> pd.DataFrame:
+        """The table that `domainbed predict` writes, for a file, a folder, a DataFrame or finished inputs.
+
+        `options` are that command's flags. With labels present, `.attrs` has `accuracy` and `macro_f1`.
+        """
+        if isinstance(source, str | os.PathLike | pd.DataFrame):
+            return predict_files(self._network, self.description, source, options)
+        return predict_arrays(self._network, self.class_names, source, **options)
+
+    def probabilities(self, inputs: "np.ndarray | torch.Tensor") -> np.ndarray:
+        """(example, class) for inputs of `input_shape`, taken in the order given."""
+        return self._network.probabilities(self._network.checked(inputs))
+
+    def test_accuracy(self, data_dir: _Path | None = None) -> float:
+        """Measure again what the run recorded as `description["test_accuracy"]`."""
+        return measure_test_accuracy(self._network, self._run, self.description, data_dir)

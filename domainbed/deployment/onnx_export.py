@@ -1,0 +1,125 @@
+"""An algorithm as ONNX, kept only if onnxruntime agrees with it."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from domainbed import atomic
+from domainbed.deployment.inference import to_probabilities
+from domainbed.errors import DomainBedError, import_extra, warn
+from domainbed.networks.standardize import Standardize
+from domainbed.networks.weight_files import one_line
+from domainbed.training.evaluation import evaluation_batch_size, predicts_from_batch
+
+_TOLERANCE = 1e-3  # of the largest logit, or of 1 if that is smaller
+
+
+class _Predictor(nn.Module):
+    def __init__(self, algorithm: Any) -> None:
+        super().__init__()
+        self.algorithm = algorithm
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.algorithm.predict(inputs)
+        return to_probabilities(logits), logits
+
+
+def require_onnx() -> None:
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        import_extra(module, "onnx")
+
+
+def write_onnx(path: Path, algorithm: nn.Module, description: Mapping[str, Any]) -> float:
+    """Returns the largest difference between the logits of onnxruntime and of torch, on the CPU."""
+    predictor, shape = _Predictor(algorithm), description["input_shape"]
+    predictor.eval()
+    # Any batch size if that can be traced. ARM branches on it, so its graph is for the trainer's size alone.
+    attempts = [(3, 1, 8)]
+    if predicts_from_batch(algorithm):
+        size = evaluation_batch_size(algorithm, shape, torch.device("cpu"))
+        attempts = [(3, 1, size), (size,)]
+    for sizes in attempts:
+        probes = [_probe(algorithm, size, shape) for size in sizes]
+        try:
+            graph = _traced(predictor, probes, description)
+            difference = max(_difference(graph, predictor, probe) for probe in probes)
+        except Exception as error:  # the exporter and the runtime raise many types
+            problem = one_line(error.__cause__ if isinstance(error.__cause__, Exception) else error)[:300]
+            continue
+        with atomic.replacing(path) as scratch:
+            scratch.write_bytes(graph)
+        if len(sizes) == 1:
+            warn(
+                f"{description['algorithm']} depends on its batch, so {path} takes exactly {sizes[0]} examples."
+            )
+        return difference
+    raise DomainBedError(
+        f"{description['algorithm']} cannot be written as ONNX ({problem}): export without --onnx."
+    )
+
+
+def _probe(algorithm: nn.Module, size: int, shape: list[int]) -> Tensor:
+    """Random inputs on the scale of the training data, where the model knows that."""
+    inputs = torch.randn(size, *shape, generator=torch.Generator().manual_seed(size))
+    for module in algorithm.modules():
+        if isinstance(module, Standardize) and len(module.mean) >= shape[0]:
+            mean, std = (
+                values[: shape[0]].view(-1, *[1] * len(shape[1:])) for values in (module.mean, module.std)
+            )
+            return mean + std * inputs
+    return inputs
+
+
+def _traced(predictor: nn.Module, probes: list[Tensor], description: Mapping[str, Any]) -> bytes:
+    with _quietly():
+        program = torch.onnx.export(
+            predictor,
+            (probes[0],),
+            dynamo=True,
+            verbose=False,
+            input_names=["inputs"],
+            output_names=["probabilities", "logits"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},) if len(probes) > 1 else None,
+        )
+    assert program is not None
+    graph = program.model_proto
+    for node in graph.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    graph.metadata_props.add(key="domainbed", value=json.dumps(description))
+    return graph.SerializeToString()
+
+
+def _difference(graph: bytes, predictor: nn.Module, probe: Tensor) -> float:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    (theirs,) = session.run(["logits"], {"inputs": probe.numpy()})
+    with torch.no_grad():
+        ours = predictor(probe)[1].numpy()
+    difference = float(np.abs(theirs - ours).max())
+    if not difference <= _TOLERANCE * max(1, np.abs(ours).max()):
+        raise ValueError(f"onnxruntime's logits differ from torch's by {difference:.2g}")
+    return difference
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter's progress and warnings are about torch, and the comparison decides anyway."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(previous)

@@ -1,0 +1,119 @@
+"""Write the model behind a table cell, with its preprocessing and names, in a form that runs no code."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from domainbed.errors import DomainBedError, warn
+from domainbed.plugins import load_plugins
+from domainbed.results import find_choice
+from domainbed.results.contest import Choice
+from domainbed.results.sweep import Sweep
+from domainbed.scripts._command import Argv, Parser, add_plugins_flag, command
+from domainbed.scripts._file_flags import check_output, show
+
+_CELL_FLAGS = ("input_dir", "dataset", "algorithm", "test_env", "selection", "trial_seed", "verify")
+
+
+def _parser() -> Parser:
+    parser = Parser("export", __doc__)
+    add = parser.add_argument
+    add("--input_dir", help="a sweep's folder, or one run's")
+    add("--dataset", help="needed if there are several")
+    add("--algorithm", help="needed if there are several")
+    add("--test_env", help="the held-out environment's number, or `none` for runs that trained on all")
+    add("--selection", help="the selection method (mixup, or iid where the records lack its score)")
+    add("--trial_seed", type=int, help="the trial (the first)")
+    add("--model_file", type=Path, help="export this model file of a run, instead of choosing one")
+    add("--output", required=True, type=Path, metavar="MODEL", help="the file to write")
+    add("--onnx", action="store_true", help="also write MODEL with the ending .onnx, checked in onnxruntime")
+    add("--verify", action="store_true", default=None, help="measure the recorded test accuracy again")
+    add("--data_dir", help="for --verify and for the class names of DomainBed's runs (the run's own)")
+    add_plugins_flag(parser)
+    return parser
+
+
+@command
+def main(argv: Argv = None) -> None:
+    args = _parser().parse(argv)
+    if args.model_file and (given := [name for name in _CELL_FLAGS if getattr(args, name) is not None]):
+        raise DomainBedError(f"--model_file names the model itself: leave out --{given[0]}.")
+    if not (args.model_file or args.input_dir):
+        raise DomainBedError("give --input_dir, the sweep to choose from, or --model_file.")
+    if args.output.suffix == ".onnx" and not args.onnx:
+        raise DomainBedError(
+            f"--output {args.output} would not be ONNX: add --onnx, or end it in .safetensors."
+        )
+    load_plugins(args.plugins)
+    _export(args, None if args.model_file else _choose(args))
+
+
+def _choose(args: argparse.Namespace) -> Choice:
+    cell = {name: getattr(args, name) for name in ("dataset", "algorithm", "test_env")}
+    if None in cell.values():
+        runs = [run for run in Sweep.open(args.input_dir).runs if run.has_records]
+        found = {
+            "dataset": {run.dataset for run in runs},
+            "algorithm": {run.algorithm for run in runs},
+            "test_env": {str(env) for run in runs for env in run.test_envs or ["none"]},
+        }
+        for name in (name for name, value in cell.items() if value is None):
+            if len(found[name]) != 1:
+                raise DomainBedError(f"give --{name}: {args.input_dir} has {', '.join(sorted(found[name]))}.")
+            (cell[name],) = found[name]
+    word = cell["test_env"].lower()
+    if word != "none" and not word.isdecimal():
+        raise DomainBedError(f"--test_env takes an environment's number or `none`, not {cell['test_env']!r}.")
+    env = None if word == "none" else int(word)
+    return find_choice(
+        args.input_dir, cell["dataset"], cell["algorithm"], env, args.trial_seed, args.selection
+    )
+
+
+def _export(args: argparse.Namespace, choice: Choice | None) -> None:
+    import torch
+
+    from domainbed.deployment import archive, checkpoints, onnx_export
+    from domainbed.deployment.description import describe
+    from domainbed.deployment.model import Model
+    from domainbed.devices import pick_device
+    from domainbed.model_files import read_model_file
+
+    if args.onnx:
+        onnx_export.require_onnx()
+    path, saved = (
+        checkpoints.chosen_model(choice) if choice else (args.model_file, read_model_file(args.model_file))
+    )
+    check_output(args.output, [*path.parent.glob("model*.pkl"), path])
+    description = describe(path, saved, choice, args.data_dir)
+    lines = _summary(path, description)
+    if args.verify:
+        measured = Model(saved, description, pick_device("auto")).test_accuracy(args.data_dir)
+        lines.append(f"Measured again: {measured:.2%}")
+        if abs(measured - description["test_accuracy"]) > 1e-9:
+            warn("the measured accuracy differs from the recorded one; docs/export.md lists the causes.")
+    if args.onnx:
+        onnx_path = args.output.with_suffix(".onnx")
+        algorithm = Model(saved, description, torch.device("cpu")).algorithm
+        difference = onnx_export.write_onnx(onnx_path, algorithm, description)
+        lines.append(f"Wrote {onnx_path}; onnxruntime's logits are within {difference:.1g} of torch's")
+    if args.output.suffix != ".onnx":
+        archive.write_archive(args.output, saved, description)
+        lines.append(f"Wrote {args.output}")
+    show(lines)
+
+
+def _summary(path: Path, about: dict[str, Any]) -> list[str]:
+    lines = [f"{about['algorithm']} on {about['dataset']}{' (simulated)' * about['simulated']}, from {path}"]
+    if about["selection"]:
+        lines.append(f"Chosen by {about['selection']} in trial {about['trial_seed']}: step {about['step']}")
+    if about["test_accuracy"] is not None:
+        lines.append(
+            f"Recorded accuracy on test environment {about['test_env']}: {about['test_accuracy']:.2%}"
+        )
+    return [*lines, f"Retrain it with: {about['retrain_command']}"]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

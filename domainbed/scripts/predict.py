@@ -1,0 +1,68 @@
+"""Apply an exported model to new recordings, tables, arrays or images, and write the predictions as CSV."""
+
+import sys
+from pathlib import Path
+
+from domainbed.errors import warn
+from domainbed.preparing.names import listing
+from domainbed.preparing.recipe import CHOICES
+from domainbed.scripts._command import Argv, Parser, add_plugins_flag, command
+from domainbed.scripts._file_flags import add_file_flags, check_output, show
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "predict", f"{__doc__} Files are read as the model's dataset was prepared, but for these flags."
+    )
+    add = parser.add_argument
+    add("model", type=Path, help="a file that `domainbed export` wrote")
+    add("input", type=Path, help="a file or a folder")
+    add("--output", required=True, type=Path, metavar="FILE", help="the CSV file to write")
+    add("--label", metavar="COLUMN", help="the true classes, to score against")
+    add("--domain", metavar="COLUMN", help="windows never cross a change in this column")
+    add("--recording", metavar="COLUMN", help="nor in this one")
+    add("--time", metavar="COLUMN", help="nor a gap in this one")
+    add("--max_gap", type=float, help="the longest step in --time that is no gap")
+    add("--stride", type=int, metavar="ROWS", help="from one window's start to the next")
+    add("--pattern", help='take roles from each file\'s path, as in "{label}_{recording}.csv"')
+    add("--missing", choices=CHOICES["missing"], help="for missing values")
+    add("--path", metavar="COLUMN", help="a manifest's column of image paths")
+    add("--channel_axis", choices=CHOICES["channel_axis"], help="of each example in an .npz file")
+    add_file_flags(parser)
+    add("--device", default="auto", help="cpu, cuda, cuda:N or mps (auto)")
+    add_plugins_flag(parser)
+    return parser
+
+
+@command
+def main(argv: Argv = None) -> None:
+    options = vars(_parser().parse(argv))
+    model_path, source, output = (options.pop(name) for name in ("model", "input", "output"))
+    check_output(output, [model_path, source])
+
+    from domainbed.deployment.model import load
+    from domainbed.deployment.prediction import write_csv
+
+    model = load(model_path, plugins=options.pop("plugins"), device=options.pop("device"))
+    table = model.predict(source, **options)
+    write_csv(table, output)
+
+    found = table.attrs
+    if found.get("unknown_labels"):
+        warn(f"not scored, as the model has no such class: {listing(found['unknown_labels'])}.")
+    if model.description["simulated"]:
+        warn("this model was trained on simulated data.")
+    lines = [*found["notes"], f"Wrote {len(table):,} predictions to {output}"]
+    if rate := model.description["preprocessing"].get("rate_hz"):
+        lines.insert(
+            0, f"The model expects {rate} rows a second, in the units of {model.description['dataset']}"
+        )
+    if "accuracy" in found:
+        lines.append(
+            f"Accuracy {found['accuracy']:.2%}, macro-F1 {found['macro_f1']:.2%}, on {found['scored']:,} with labels"
+        )
+    show(lines)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
