@@ -1,0 +1,39 @@
+"""A problem that any working algorithm solves: well-separated classes, moved a little in each domain."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed.datasets.store import StoreWriter
+
+NAME = "EasyProblem"
+CLASSES = 5
+SOURCES = 3  # domains 0 to 2; domain 3 is held out
+VECTORS = (12,)
+
+
+@functools.cache
+def _centres(shape: tuple[int, ...], domain: int) -> np.ndarray:
+    shift = 0.2 * np.random.default_rng([1, domain]).standard_normal(shape)
+    return np.random.default_rng([0]).standard_normal((CLASSES, *shape)) + shift
+
+
+def examples(shape: Sequence[int], domain: int, count: int, draw: int = 0) -> tuple[Tensor, Tensor]:
+    """The same for the same arguments, and independent of the global random streams."""
+    random = np.random.default_rng([2, domain, draw])
+    labels = random.integers(CLASSES, size=count)
+    inputs = _centres(tuple(shape), domain)[labels] + 0.4 * random.standard_normal((count, *shape))
+    return torch.from_numpy(inputs).float(), torch.from_numpy(labels)
+
+
+def write_dataset(data_dir: Path) -> None:
+    """Make the problem a prepared dataset called `NAME`, for the trainer."""
+    with StoreWriter(data_dir / NAME, "table") as writer:
+        for domain in range(SOURCES + 1):
+            inputs, labels = examples(VECTORS, domain, 60)
+            writer.add(f"domain{domain}", inputs.numpy(), map(str, labels.tolist()))
+        writer.finish()

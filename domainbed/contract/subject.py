@@ -1,0 +1,99 @@
+"""An algorithm under test, and two ways to train it: by calling `update`, and through the real trainer."""
+
+import dataclasses
+import functools
+import itertools
+import signal
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from domainbed.contract import problem
+from domainbed.contract.settings import penalty_weights, scaled_down
+from domainbed.errors import DomainBedError
+from domainbed.hparams import HParams, declared_on
+from domainbed.hparams_registry import dataset_traits
+from domainbed.randomness import seed_streams, separate_streams
+from domainbed.registry import is_built_in
+from domainbed.runs.folder import DIVERGED, RunFolder
+from domainbed.training.checks import check_config
+from domainbed.training.config import TrainConfig, parse_hparams
+from domainbed.training.evaluation import evaluating
+from domainbed.training.progress import Averages, ProgressFile
+from domainbed.training.run import train
+from domainbed.training.stopping import Interrupted
+
+STEPS = 10
+ANNEAL_AT = 4
+STOPS = (ANNEAL_AT - 1, ANNEAL_AT + 3, STEPS)
+
+
+class Subject:
+    """`config` names the algorithm and its hyperparameters. Runs go under its `output_dir`."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        resolved = check_config(config)
+        self.algorithm_class = resolved.algorithm_class
+        self._config, self._full_size = config, resolved.hparams
+        self._dataset = dataset_traits(config.dataset, resolved.dataset_class)
+        self._given = parse_hparams(config.hparams)
+
+    def hparams(self, anneal_at: int = ANNEAL_AT) -> HParams:
+        return scaled_down(self._full_size, self._given, anneal_at)
+
+    def penalty_weights(self) -> list[str]:
+        """A plugin is not held to those of a built-in parent, whose `update` it may have replaced."""
+        cls = self.algorithm_class
+        own = {
+            name for base in cls.__mro__ if not is_built_in(base) for name in vars(base).get("HPARAMS", {})
+        }
+        declared = [name for name in declared_on(cls, self._dataset) if is_built_in(cls) or name in own]
+        return penalty_weights(self._full_size, dict.fromkeys([*declared, *self._given]))
+
+    def updates(self, hparams: HParams, shape: Sequence[int] = problem.VECTORS) -> Iterator[Any]:
+        """The algorithm when new, and then after each update."""
+        seed_streams(0)
+        algorithm = self.algorithm_class(tuple(shape), problem.CLASSES, problem.SOURCES, dict(hparams))
+        yield algorithm
+        for step in itertools.count(1):
+            domains = range(problem.SOURCES)
+            minibatches = [problem.examples(shape, domain, hparams["batch_size"], step) for domain in domains]
+            Averages().add(algorithm.update(minibatches, None))  # refuses what a run could not record
+            yield algorithm
+
+    def trained(self, hparams: HParams, shape: Sequence[int] = problem.VECTORS, steps: int = STEPS) -> Any:
+        return next(itertools.islice(self.updates(hparams, shape), steps, None))
+
+    def undisturbed_run(self) -> RunFolder:
+        return self._run("undisturbed")
+
+    @functools.cached_property
+    def interrupted_run(self) -> tuple[RunFolder, Any]:
+        """A run finished after `STOPS`, and the algorithm object at the last: None if it cannot be saved."""
+        for stop in STOPS:
+            saved = ProgressFile(self._run("interrupted", stop)).load(torch.device("cpu"))
+        return self._run("interrupted"), saved and saved.algorithm
+
+    def _run(self, name: str, stop_after: int | None = None) -> RunFolder:
+        folder = RunFolder(Path(self._config.output_dir, name))
+        config = dataclasses.replace(
+            self._config, output_dir=str(folder.path), hparams=self.hparams(), steps=STEPS
+        )
+        try:
+            train(config, stop_after=stop_after)
+        except Interrupted as stop:
+            if stop_after is None or stop.args != (signal.SIGTERM,):
+                raise  # the user's doing, not ours
+        if DIVERGED in folder.file_names():
+            raise DomainBedError((folder.path / DIVERGED).read_text().strip())
+        return folder
+
+
+def held_out_logits(algorithm: Any, shape: Sequence[int] = problem.VECTORS) -> tuple[Tensor, Tensor]:
+    """The logits and labels of a domain that was not trained on."""
+    x, y = problem.examples(shape, problem.SOURCES, 128)
+    with evaluating(algorithm), separate_streams(0):
+        return algorithm.predict(x), y
