@@ -16,22 +16,27 @@ def is_sensor_shape(input_shape: Sequence[int]) -> bool:
 
 
 class _Block(nn.Module):
-    """Convolution, BatchNorm, ReLU and max-pooling by 2. A short input shrinks the kernel and the pool."""
+    """Convolution, BatchNorm and max-pooling by 2. A short input shrinks the kernel and the pool."""
 
     def __init__(self, in_channels: int, out_channels: int, kernel: int, length: int) -> None:
         super().__init__()
         kernel = min(kernel, (length + 1) // 2)
-        self.conv = nn.Conv2d(in_channels, out_channels, (1, kernel))
+        self.conv = nn.Conv2d(in_channels, out_channels, (1, kernel), bias=False)  # BatchNorm cancels a bias
         self.norm = nn.BatchNorm2d(out_channels)
         self.pool = min(2, length - kernel + 1)
         self.out_length = (length - kernel + 1) // self.pool
 
     def forward(self, x: Tensor) -> Tensor:
-        # Pooling commutes with ReLU, and halves its work.
-        return F.relu(F.max_pool2d(self.norm(self.conv(x)), (1, self.pool)))
+        x = self.norm(self.conv(x))
+        if self.pool == 2 and not torch.is_grad_enabled():
+            # Without the indices that a backward pass needs, this is several times faster.
+            return torch.maximum(x[..., 0:-1:2], x[..., 1::2])
+        return F.max_pool2d(x, (1, self.pool))
 
 
 class SensorCNN(nn.Module):
+    """Each ReLU comes after its pooling, with which it commutes, and so has half the work."""
+
     def __init__(self, input_shape: Sequence[int], hparams: HParams) -> None:
         super().__init__()
         channels, kernel = input_shape[0], hparams.get("sensor_kernel", 9)
@@ -43,4 +48,5 @@ class SensorCNN(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = (x.unsqueeze(2) if x.dim() == 3 else x).contiguous(memory_format=torch.channels_last)
-        return self.activation(self.block2(self.block1(self.standardize(x))).flatten(1))
+        x = F.relu(self.block1(self.standardize(x)))
+        return self.activation(F.relu(self.block2(x).flatten(1)))

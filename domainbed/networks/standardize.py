@@ -22,4 +22,4 @@ class Standardize(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         shape = (-1,) + (1,) * (x.dim() - 2)
-        return (x - self.mean.view(shape)) / self.std.view(shape)
+        return (x - self.mean.view(shape)).mul_(self.std.reciprocal().view(shape))
