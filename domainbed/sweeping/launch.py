@@ -1,5 +1,6 @@
 """`launch` and `resume`: check, ask, claim the jobs that are free, run them, and say how they ended."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 
@@ -127,11 +128,9 @@ def _take(request: Request, agreed: Sequence[PlannedJob], resume: bool) -> list[
 
 
 def _remember(request: Request) -> None:
-    # `resume` should run the jobs, not print them again.
-    only_printed = request.settings.command_launcher == "dummy"
-    request.sweep.remember(
-        request.definitions, request.sweep.settings() if only_printed else request.settings
-    )
+    only_printed = request.settings.command_launcher == "dummy"  # `resume` should run them, not print again
+    settings = request.sweep.settings() if only_printed else request.settings
+    request.sweep.remember(request.definitions, dataclasses.replace(settings, detach=False))
 
 
 def _show_plan(jobs: Sequence[PlannedJob], workers: Workers) -> int:

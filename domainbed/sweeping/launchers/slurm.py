@@ -2,7 +2,9 @@
 
 import contextlib
 import inspect
+import io
 import os
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -91,13 +93,15 @@ class SlurmLauncher(Launcher):
         executor = self._submitit.SlurmExecutor(self.sweep.path / LOGS)
         executor.update_parameters(job_name=name, **self._parameters)
         try:
-            submitted = executor.map_array(run_task, array, [self.settings] * len(array))
+            with contextlib.redirect_stderr(io.StringIO()) as said:  # submitit echoes sbatch
+                submitted = executor.map_array(run_task, array, [self.settings] * len(array))
         except self._submitit.core.utils.FailedJobError as error:
-            reason = " ".join(line for line in str(error).splitlines() if line.startswith("sbatch:")) or error
+            reason = "; ".join(said.getvalue().splitlines()) or error
             raise DomainBedError(
                 f"Slurm refused the jobs ({reason}). Correct --slurm, or raise --jobs_per_task if the queue "
                 "is full, and launch again: nothing already queued is sent twice."
             ) from None
+        sys.stderr.write(said.getvalue())
         return submitted[0].job_id.partition("_")[0]
 
 

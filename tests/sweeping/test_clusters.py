@@ -1,0 +1,100 @@
+"""A real Slurm and a real Ray, each private to this machine."""
+
+import importlib.util
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from domainbed.sweeping import slurm_queue
+from domainbed.sweeping.claims import Claim
+from domainbed.sweeping.sweep_folder import SweepFolder
+from tests.sweeping.helpers import launcher_process, results, runs, states, toy_flags, wait_for, worker_ids
+from tests.sweeping.slurm_cluster import slurm_cluster, why_unavailable
+
+LONG = ["--steps", 100, "--checkpoint_freq", 50]
+
+
+@pytest.fixture
+def slurm(monkeypatch):
+    pytest.importorskip("submitit")
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with slurm_cluster() as variables:
+        monkeypatch.setenv("SLURM_CONF", variables["SLURM_CONF"])
+        yield lambda *command: slurm_queue.ask(*command).split()
+
+
+def next_worker(known):
+    """Wait for another job to be under way, with a checkpoint behind it."""
+    [worker] = wait_for(lambda: worker_ids() - known)
+    wait_for(lambda: all(run.records() for run in runs()))
+    known.add(worker)
+    return worker
+
+
+def test_slurm_gives_the_local_tables_after_a_preemption_and_a_cancellation(sweep, slurm):
+    size = [*LONG, "--n_trials", 2]
+    flags = [*toy_flags("Slow"), *size, "--command_launcher", "slurm"]
+    refused = sweep("launch", *flags, "--slurm", "partition=nowhere")
+    assert refused.code == 2 and "invalid partition" in refused.err.lower() and refused.err.count("\n") == 1
+
+    Path("pause").write_text("0.5")
+    assert sweep("launch", *flags, "--jobs_per_task", 2, "--detach").code == 0
+    tasks = slurm("squeue", "--noheader", "--array", "--format=%i")
+    assert len(tasks) == 3 and len({task.partition("_")[0] for task in tasks}) == 2  # arrays of at most two
+    assert "Nothing to launch" in sweep("resume", *flags).out
+
+    known = set()
+    next_worker(known)
+    [task] = slurm("squeue", "--noheader", "--states=RUNNING", "--format=%i")
+    slurm("scancel", "--signal=USR2", task)  # as before a pre-emption or the time limit
+    wait_for(lambda: "Restarts=1" in slurm("scontrol", "show", "job", task))
+
+    next_worker(known)
+    slurm("scontrol", "hold", task)
+    others = set(tasks) - {task}
+    slurm("scancel", *others)  # one is running and one is pending
+    wait_for(lambda: others.isdisjoint(slurm("squeue", "--noheader", "--array", "--format=%i")))
+    assert states() == ["interrupted"] * 2
+
+    Path("pause").write_text("0")
+    again = sweep("resume", "--output_dir", "out", "--jobs_per_task", 4, "--skip_confirmation")
+    assert again.code == 0 and "4 jobs: 4 done" in again.out
+    slurm("scontrol", "release", task)
+    slurm("scontrol", "update", f"JobId={task}", "StartTime=now")  # Slurm delays a requeued task by minutes
+    wait_for(lambda: states() == ["done"] * 6)
+    assert sum("resuming after step" in (run.path / "err.txt").read_text() for run in runs()) == 2
+    sweep("launch", *toy_flags("Slow", output_dir="local"), *size)
+    assert results("out") == results("local")
+
+
+def test_jobs_sent_to_a_slurm_that_cannot_be_asked_count_as_queued(sweep, monkeypatch):
+    sweep("launch", *toy_flags("ERM"), "--command_launcher", "dummy")
+    claim = Claim(SweepFolder("out"), [])
+    claim.pass_to_slurm({"domainbed-test-0:0": [runs()[0].path.name]})
+    claim.release()
+    monkeypatch.setenv("PATH", "")
+    result = sweep("resume", "--output_dir", "out", "--dry_run")
+    assert "Would launch 2 jobs" in result.out and "squeue was not found" in result.err
+
+
+def test_ray_gives_the_local_tables_after_a_worker_is_killed(sweep):
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("ray is not installed")
+    Path("pause").write_text("0.5")
+    with launcher_process(
+        "launch", *toy_flags("Slow"), *LONG, "--command_launcher", "ray", "--workers", 1
+    ) as launcher:
+        known = set()
+        server = os.getsid(next_worker(known))
+        ray_worker = int(subprocess.check_output(["ps", "-o", "ppid=", "-p", str(server)]))
+        os.kill(ray_worker, signal.SIGKILL)
+        next_worker(known)
+        Path("pause").write_text("0")
+        assert launcher.wait() == 0, Path("launcher.log").read_text()
+    assert any("resuming after step" in (run.path / "err.txt").read_text() for run in runs())
+    sweep("launch", *toy_flags("Slow", output_dir="local"), *LONG)
+    assert results("out") == results("local")

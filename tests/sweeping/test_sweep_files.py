@@ -1,0 +1,94 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import REPOSITORY
+from tests.sweeping.helpers import ONE_DRAW, TOY_PLUGIN, runs, states
+
+ABLATION = """
+output_dir = "out"
+plugins = ["toy_plugin.py"]
+datasets = ["Toy"]
+algorithms = ["ERM"]
+test_envs = [0]
+n_hparams = 1
+n_trials = 1
+steps = 9
+device = "cpu"
+
+[hparams]
+lr = 0.01
+weight_decay = 0.1
+
+[[variant]]
+name = "base"
+
+[[variant]]
+name = "fast"
+single_test_envs = true
+hparams = { lr = 0.5 }
+"""
+
+
+def test_a_file_plans_the_jobs_of_its_flags(sweep):
+    flags = "--datasets DSADS --algorithms ERM ParetoDANN ParetoCORAL ADS ParetoADS --steps 2001 --single_test_envs"
+    typed = sweep(
+        "launch", *flags.split(), *ONE_DRAW, "--data_dir", "data", "--output_dir", "out", "--dry_run"
+    )
+    assert typed.out.startswith("20 jobs:")
+    assert sweep("launch", "--dry_run", REPOSITORY / "sweeps/dsads.toml").out == typed.out
+
+
+@pytest.mark.parametrize("file", sorted((REPOSITORY / "sweeps").glob("*.toml")), ids=lambda file: file.name)
+def test_every_shipped_file_passes_the_checks(sweep, file):
+    result = sweep("launch", file, *ONE_DRAW, "--dry_run")
+    assert result.code == 0 and "Would launch" in result.out, result.err
+
+
+def test_variants_overlay_the_file_and_flags_overlay_both(sweep):
+    Path("files").mkdir()
+    shutil.copy(TOY_PLUGIN, "files")
+    Path("files/ablation.toml").write_text(ABLATION)
+    flags = ["files/ablation.toml", "--steps", 2, "--hparams", '{"batch_size": 4}', "--skip_confirmation"]
+    assert sweep("launch", *flags, "--variants", "base").code == 0
+    assert (states("out/base"), states("out/fast")) == (["done"], [])
+    assert sweep("launch", *flags).out.startswith("4 jobs: 1 done, 0 incomplete, 3 not launched.")
+
+    for variant, lr in {"base": 0.01, "fast": 0.5}.items():
+        last = runs(f"out/{variant}")[0].records()[-1]
+        assert json.loads(last["args"]["hparams"]) == {"lr": lr, "weight_decay": 0.1, "batch_size": 4}
+        assert (last["step"], last["hparams"]["lr"]) == (1, lr)
+    assert "  fast: 3 jobs: 3 done," in sweep("status", "--output_dir", "out").out
+    assert sweep("status", "--output_dir", "out/base").out.startswith("1 job: 1 done,")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps = ", "not valid TOML"),
+        ("n_trails = 1", "Did you mean n_trials?"),
+        ('steps = "5"', 'steps must be a whole number, not "5"'),
+        ("n_trials = true", "n_trials must be a whole number"),
+        ('single_test_envs = "false"', "must be true or false"),
+        ('datasets = "PACS"', "datasets must be a list of names"),
+        ("algorithms = []", "algorithms must be a list of names"),
+        ('test_envs = ["A"]', "test_envs must be a list of numbers"),
+        ("data_dir = 3", "data_dir must be text"),
+        ('eval = "quick"', "must be one of full, lean"),
+        ("job_timeout = -1", "a time above 0"),
+        ("[hparams]\nlr = 0.1\nsteps = 5", "move it above the [hparams] line"),
+        ("[hparams]\nlr = 2020-01-01", "put it in quotes"),
+        ('[variant]\nname = "a"', "two brackets"),
+        ("[[variant]]\nsteps = 1", "needs a name"),
+        ('[[variant]]\nname = "../a"', "needs a name"),
+        ('[[variant]]\nname = "a"\n[[variant]]\nname = "A"', "two variants"),
+        ('[[variant]]\nname = "a"\nworkers = 2', "applies to the whole sweep"),
+        ("format_version = 2", "newer domainbed"),
+    ],
+)
+def test_a_bad_file_gets_one_line(sweep, text, message):
+    Path("sweep.toml").write_text(text)
+    result = sweep("launch", "sweep.toml", "--output_dir", "out")
+    assert result.code == 2 and message in result.err and result.err.count("\n") == 1
