@@ -1,6 +1,7 @@
 """Adversarial data splitting (Gu, Sun and Xu, 2024)."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from domainbed.algorithms.erm import make_classifier
 from domainbed.algorithms.gradients import gradients, step_along
 from domainbed.algorithms.metrics import as_floats
 from domainbed.algorithms.optimizers import make_optimizer
+from domainbed.algorithms.precision import without_autocast
 from domainbed.algorithms.source_access import SourceAccess
 from domainbed.algorithms.steps import trainable
 from domainbed.devices import to_device
@@ -72,6 +74,8 @@ class ADS(Algorithm):
         "ads_pool": HParam(2048, at_least=2),
         "ads_rounds": HParam(5, at_least=1),
         "ads_split": HParam("adversarial", options=("adversarial", "loss", "random")),
+        "ads_balanced": HParam(False),
+        "ads_batch": HParam(1.0, above=0),  # each side's batch, as a share of ERM's
         "ads_normalize": HParam(True),
         "ads_second_order": HParam(False),
     }
@@ -102,16 +106,21 @@ class ADS(Algorithm):
 
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
         self._sources.observe(minibatches)
+        self._advance_split(minibatches)
         losses, terms = self._two_terms(minibatches)
         return self._descend([easy + hard for easy, hard in zip(terms["easy"], terms["hard"])], losses)
 
-    def _two_terms(self, minibatches: Minibatches) -> tuple[dict[str, Tensor], dict[str, list[Tensor]]]:
-        rows = sum(len(y) for _, y in minibatches)
+    def _advance_split(self, minibatches: Minibatches) -> None:
         # A pool of batches seen is tiny at first, so it is split again each time that it doubles.
         doubled = self._sources.offered is None and self._steps.bit_count() == 1
-        if self._split is None or doubled or self._steps % self.hparams["ads_every"] == 0:
-            self._split = self._new_split(rows)
+        if doubled or self._steps % self.hparams["ads_every"] == 0:
+            self._split = self._new_split(sum(len(y) for _, y in minibatches))
         self._steps += 1
+
+    def _two_terms(self, minibatches: Minibatches) -> tuple[dict[str, Tensor], dict[str, list[Tensor]]]:
+        """Both losses and their gradients, on a batch from each side."""
+        assert self._split is not None
+        rows = max(2, round(self.hparams["ads_batch"] * sum(len(y) for _, y in minibatches)))
         easy, hard = self._draw(self._split.easy, rows), self._draw(self._split.hard, rows)
         step, second_order = self.hparams["ads_step"], self.hparams["ads_second_order"]
         return meta_gradients(self.network, self._margin_losses, easy, hard, step, second_order)
@@ -134,22 +143,27 @@ class ADS(Algorithm):
         members = torch.randperm(len(pool.labels))[: self.hparams["ads_pool"]]
         members = members.repeat(2) if len(members) == 1 else members
         examples = NetworkLosses(self.network, self._margin_losses, pool, members, batch_size)
-        fraction, kind = self.hparams["ads_fraction"], self.hparams["ads_split"]
+        groups = pool.labels[members] if self.hparams["ads_balanced"] else None
         self.network.eval()
         try:
-            if kind == "adversarial":
-                # `members` is in random order, so its first is a random example.
-                split = hardest_split(
-                    examples, fraction, self.hparams["ads_step"], self.hparams["ads_rounds"], 0
-                )
-                objective = split.objective
-            else:
-                losses = examples.losses().cpu()
-                split = split_by_score(losses if kind == "loss" else torch.rand(len(members)), fraction)
-                objective = losses[split.hard].mean().item()
+            with without_autocast(
+                next(self.network.parameters())
+            ):  # forward-mode derivatives do not follow it
+                split = self._find_split(examples, groups)
         finally:
             self.network.train(self.training)
-        return HardestSplit(members[split.easy], members[split.hard], objective, split.rounds)
+        return HardestSplit(members[split.easy], members[split.hard], split.objective, split.rounds)
+
+    def _find_split(self, examples: NetworkLosses, groups: Tensor | None) -> HardestSplit:
+        fraction, kind = self.hparams["ads_fraction"], self.hparams["ads_split"]
+        if kind == "adversarial":
+            # The examples are in random order, so the first is a random one.
+            return hardest_split(
+                examples, fraction, self.hparams["ads_step"], self.hparams["ads_rounds"], 0, groups
+            )
+        losses = examples.losses().cpu()
+        split = split_by_score(losses if kind == "loss" else torch.rand(len(losses)), fraction, groups=groups)
+        return replace(split, objective=losses[split.hard].mean().item())
 
     def _draw(self, side: Tensor, rows: int) -> Batch:
         pool = self._own_pool or self._sources.pool()

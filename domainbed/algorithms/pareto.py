@@ -9,9 +9,9 @@ from torch.nn import functional as F
 from domainbed.algorithms.base import Metrics, Minibatches, Unlabeled
 from domainbed.algorithms.erm import ERM
 from domainbed.algorithms.metrics import as_floats
-from domainbed.algorithms.pareto_guide import GUIDE_HPARAMS, ParetoGuide
+from domainbed.algorithms.pareto_guide import GUIDE_HPARAMS, Gradients, ParetoGuide
 from domainbed.algorithms.source_access import SourceAccess
-from domainbed.algorithms.steps import joined, trainable
+from domainbed.algorithms.steps import by_domain, joined, risks, trainable
 from domainbed.guidance.pool import Pool
 from domainbed.hparams import HParam, HParams
 
@@ -47,49 +47,48 @@ class ParetoGuided(ERM):
 
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
         self._sources.observe(minibatches)
-        labels = [y for _, y in minibatches]
-        rows = sum(map(len, labels))
-        solving = self._guide.begin_step(self, self.predict, self.featurizer, rows, self.hparams)
-
-        class_loss, objectives, features = self._classification(minibatches)
-        terms = self.loss_terms(features, labels)
-        if clashes := terms.keys() & objectives.keys():
-            raise ValueError(f"loss_terms returned {clashes.pop()!r}, the name of a classification objective")
-        objectives |= terms
-        shared = trainable(self.featurizer)
-        if solving:
-            each = {name: _gradient_keeping_graph(loss, shared) for name, loss in objectives.items()}
-            self._guide.solve(each, self.hparams)
+        self._guide.advance(self, minibatches, self._objective_gradients)
+        classification, terms = self._objectives(minibatches)
+        objectives = classification | terms
+        class_loss = torch.stack(list(classification.values())).mean()
 
         weights = self._guide.weights(list(objectives))
         steered = torch.stack([weights[name] * loss for name, loss in objectives.items()]).sum()
         if self.hparams["pareto_anchor"]:
             steered = len(objectives) * steered + class_loss
         plain = sum(terms.values(), class_loss)
-        if (optd_loss := self._guide.training_loss(self.predict, rows, self.hparams)) is not None:
+        if (optd_loss := self._guide.training_loss(self, minibatches)) is not None:
             steered, plain = steered + optd_loss, plain + optd_loss
-        self._descend(shared, steered, plain)
+        self._descend(steered, plain)
         losses = as_floats(loss=class_loss, **{f"{name}_loss": loss for name, loss in terms.items()})
         return losses | self._guide.metrics(list(objectives))
 
-    def _classification(self, minibatches: Minibatches) -> tuple[Tensor, dict[str, Tensor], Sequence[Tensor]]:
-        """The pooled loss, the classification objectives, and each domain's features."""
-        sizes = [len(y) for _, y in minibatches]
+    def _objectives(self, minibatches: Minibatches) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The classification objectives, and the subclass's."""
         groups = minibatches if self.DOMAINS_APART else [joined(minibatches)]
         z = torch.cat([self.featurizer(x) for x, _ in groups])
-        losses = F.cross_entropy(self.classifier(z), torch.cat([y for _, y in minibatches]), reduction="none")
-        pooled = losses.mean()
+        logits, labels = self.classifier(z), [y for _, y in minibatches]
         if self.hparams["pareto_objectives"] == "pooled":
-            return pooled, {"class": pooled}, z.split(sizes)
-        return (
-            pooled,
-            {f"class{d}": part.mean() for d, part in enumerate(losses.split(sizes))},
-            z.split(sizes),
-        )
+            classification = {"class": F.cross_entropy(logits, torch.cat(labels))}
+        else:
+            per_source = risks(by_domain(logits, minibatches), minibatches)
+            classification = {f"class{domain}": risk for domain, risk in enumerate(per_source)}
+        terms = self.loss_terms(by_domain(z, minibatches), labels)
+        if clashes := terms.keys() & classification.keys():
+            raise ValueError(f"loss_terms returned {clashes.pop()!r}, the name of a classification objective")
+        return classification, terms
 
-    def _descend(self, shared: Sequence[Tensor], steered: Tensor, plain: Tensor) -> None:
+    def _objective_gradients(self, minibatches: Minibatches) -> tuple[Gradients, Gradients]:
+        shared = trainable(self.featurizer)
+        classification, others = (
+            {name: _gradient_keeping_graph(loss, shared) for name, loss in losses.items()}
+            for losses in self._objectives(minibatches)
+        )
+        return classification, others
+
+    def _descend(self, steered: Tensor, plain: Tensor) -> None:
         """The featurizer follows `steered`. The heads follow `plain`, unless they are weighted too."""
-        everything = trainable(self)
+        everything, shared = trainable(self), trainable(self.featurizer)
         optimised = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
         if added := [parameter for parameter in everything if id(parameter) not in optimised]:
             self.optimizer.add_param_group({"params": added})

@@ -1,16 +1,19 @@
 """The state of Pareto guidance during a run: OPTD, the current weights ω, and when to solve again."""
 
 import contextlib
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from domainbed.algorithms.base import Metrics
+from domainbed.algorithms.base import Metrics, Minibatches
 from domainbed.algorithms.gradients import gradients
 from domainbed.algorithms.source_access import SourceAccess
 from domainbed.algorithms.steps import trainable
+from domainbed.devices import to_device
 from domainbed.guidance import mixup, pareto
 from domainbed.guidance.pool import Pool
 from domainbed.hparams import HParam, HParams, choice
@@ -21,6 +24,10 @@ GUIDE_HPARAMS = {
     "optd_alpha": HParam(0.2, choice(0.1, 0.2, 0.5, 1.0, 10.0), above=0),
     "optd_size": HParam(0, at_least=0),  # 0: the training set's size, capped for large inputs
     "optd_weight": HParam(0.0, at_least=0),
+    "optd_refresh": HParam(False),
+    "pareto_batches": HParam(1, at_least=1),
+    "pareto_smoothing": HParam(0.0, at_least=0, below=1),
+    "pareto_floor": HParam(0.0, at_least=0, at_most=1),
     "pareto_every": HParam(100, at_least=1),
     "pareto_guide": HParam("whole", options=("whole", "batch")),
     "pareto_epsilon": HParam(1e-3, at_least=0),
@@ -31,7 +38,9 @@ GUIDE_HPARAMS = {
 _LARGE_INPUT = 3 * 96 * 96
 _LARGE_INPUT_OPTD_SIZE = 1024
 
-Predict = Callable[[Tensor], Tensor]
+Gradients = Mapping[str, Sequence[Tensor]]
+# Given minibatches, the featurizer's gradients of the classification objectives, and of the others.
+ObjectiveGradients = Callable[[Minibatches], tuple[Gradients, Gradients]]
 
 
 @contextlib.contextmanager
@@ -48,7 +57,7 @@ def _leaving_no_trace(module: nn.Module, seed: int, device: torch.device) -> Ite
 
 
 class ParetoGuide:
-    """Each step calls `begin_step`; if that asks for it, `solve`; then `weights` and `metrics`."""
+    """Guides a `model` that has `featurizer`, `predict` and `hparams`. Each update begins with `advance`."""
 
     def __init__(self, sources: SourceAccess) -> None:
         self._sources = sources
@@ -56,92 +65,115 @@ class ParetoGuide:
         self._step = -1
         self._optd: mixup.MixupSet | None = None
         self._own_pool: Pool | None = None
-        self._optd_gradient: list[Tensor] = []
         self._weights: dict[str, float] = {}
         self._log = {"optd_loss": 0.0, "pareto_guided": 0.0, "pareto_fallbacks": 0.0, "pareto_skipped": 0.0}
 
-    def begin_step(
-        self, model: nn.Module, predict: Predict, shared: nn.Module, rows: int, hparams: HParams
-    ) -> bool:
-        """If a solve is due, measure the OPTD gradient on `shared`, and return True.
-
-        Call it before the step's own forward pass, whose graph would not survive the restoring of buffers.
-        """
+    def advance(self, model: Any, minibatches: Minibatches, objective_gradients: ObjectiveGradients) -> None:
+        """Solve for ω if that is due. No graph of the model survives this, as its buffers are restored."""
         self._step += 1
-        if self._step % hparams["pareto_every"] or not (parameters := trainable(shared)):
-            return False
-        optd = self._current_optd(hparams)
-        whole = hparams["pareto_guide"] == "whole"
-        batches = optd.batches(self._pool(), max(rows, 2)) if whole else [self._random_batch(rows)]
-        total, count = parameters[0].new_zeros(()), 0
-        summed = [torch.zeros_like(parameter) for parameter in parameters]
-        with _leaving_no_trace(model, seed_hash(self._seed, "probe", self._step), parameters[0].device):
-            for batch in batches:
-                loss = batch.losses(predict(batch.x)).sum()
-                torch._foreach_add_(summed, gradients(loss, parameters))
-                total, count = total + loss.detach(), count + len(batch.x)
-        self._optd_gradient = [part / count for part in summed]
-        self._log["optd_loss"] = total.item() / count
-        return True
-
-    def solve(self, objectives: Mapping[str, Sequence[Tensor]], hparams: HParams) -> None:
-        """Set ω from each objective's gradient on the shared parameters."""
-        products = _gram([*objectives.values(), self._optd_gradient])
-        self._optd_gradient = []
-        solution = pareto.solve(
-            products[:-1, :-1], products[-1, :-1], self._log["optd_loss"], hparams["pareto_epsilon"]
-        )
+        hparams = model.hparams
+        if self._step % hparams["pareto_every"]:
+            return
+        self._refresh_optd(hparams)
+        if not trainable(model.featurizer):
+            return
+        with _leaving_no_trace(model, seed_hash(self._seed, "probe", self._step), minibatches[0][0].device):
+            guide = self._optd_gradient(model, minibatches)
+            classification, others = objective_gradients(minibatches)
+            summed = {**classification, **others}
+            for _ in range(hparams["pareto_batches"] - 1):
+                more = ChainMap(*map(dict, objective_gradients(self._draw_like(minibatches))))
+                summed = {
+                    name: torch._foreach_add(list(old), list(more[name])) for name, old in summed.items()
+                }
+        products = _gram([*summed.values(), guide])
+        # With summed gradients C is k² and a is k times too large; the program allows one common factor.
+        gram, alignment = products[:-1, :-1] / hparams["pareto_batches"], products[-1, :-1]
+        solution = pareto.solve(gram, alignment, self._log["optd_loss"], hparams["pareto_epsilon"])
         if solution is None:
             self._log["pareto_skipped"] += 1
             return
-        self._weights = dict(zip(objectives, solution.weights.tolist()))
         self._log["pareto_guided"] = float(solution.guided)
         self._log["pareto_fallbacks"] += solution.fell_back
+        floor, smoothing, before = (
+            hparams["pareto_floor"],
+            hparams["pareto_smoothing"],
+            self.weights(list(summed)),
+        )
+        self._weights = {}
+        for name, solved in zip(summed, solution.weights.tolist()):
+            floored = (1 - floor) * solved + floor * (name in classification) / len(classification)
+            self._weights[name] = smoothing * before[name] + (1 - smoothing) * floored
 
     def weights(self, names: Sequence[str]) -> dict[str, float]:
         """ω by objective: the last solution, or equal weights while there is none for these objectives."""
         return self._weights if set(names) == set(self._weights) else dict.fromkeys(names, 1 / len(names))
 
-    def training_loss(self, predict: Predict, rows: int, hparams: HParams) -> Tensor | None:
+    def training_loss(self, model: Any, minibatches: Minibatches) -> Tensor | None:
         """`optd_weight` times the loss on a batch of OPTD, or None if that weight is 0."""
-        if not hparams["optd_weight"]:
+        if not model.hparams["optd_weight"]:
             return None
-        if self._optd is None:
-            self._current_optd(hparams)
-        batch = self._random_batch(rows)
-        return hparams["optd_weight"] * batch.losses(predict(batch.x)).mean()
+        batch = self._optd_batch(_rows(minibatches))
+        return model.hparams["optd_weight"] * batch.losses(model.predict(batch.x)).mean()
 
     def metrics(self, names: Sequence[str]) -> Metrics:
         return {**self._log, **{f"omega_{name}": weight for name, weight in self.weights(names).items()}}
 
-    def _current_optd(self, hparams: HParams) -> mixup.MixupSet:
-        if self._optd is None or self._own_pool is not None or self._sources.offered is None:
-            pool = self._sources.pool()
-            self._own_pool = pool if self._sources.offered is None else None
-            size = hparams["optd_size"] or len(pool.labels)
-            if not hparams["optd_size"] and pool.inputs(torch.tensor([0])).numel() >= _LARGE_INPUT:
-                size = min(size, _LARGE_INPUT_OPTD_SIZE)
-            self._optd = mixup.optd(pool, max(size, 2), hparams["optd_alpha"], seed_hash(self._seed, "optd"))
-        return self._optd
+    def _optd_gradient(self, model: Any, minibatches: Minibatches) -> list[Tensor]:
+        assert self._optd is not None
+        rows, whole = _rows(minibatches), model.hparams["pareto_guide"] == "whole"
+        parameters = trainable(model.featurizer)
+        total, count = parameters[0].new_zeros(()), 0
+        summed = [torch.zeros_like(parameter) for parameter in parameters]
+        for batch in self._optd.batches(self._pool(), rows) if whole else [self._optd_batch(rows)]:
+            loss = batch.losses(model.predict(batch.x)).sum()
+            torch._foreach_add_(summed, list(gradients(loss, parameters)))
+            total, count = total + loss.detach(), count + len(batch.x)
+        self._log["optd_loss"] = total.item() / count
+        return [part / count for part in summed]
+
+    def _refresh_optd(self, hparams: HParams) -> None:
+        offered = self._sources.offered is not None
+        if self._optd is not None and offered and self._own_pool is None and not hparams["optd_refresh"]:
+            return
+        pool = self._sources.pool()
+        self._own_pool = None if offered else pool
+        size = hparams["optd_size"] or len(pool.labels)
+        if not hparams["optd_size"] and pool.inputs(torch.tensor([0])).numel() >= _LARGE_INPUT:
+            size = min(size, _LARGE_INPUT_OPTD_SIZE)
+        seed = seed_hash(self._seed, "optd", self._step)
+        self._optd = mixup.optd(pool, max(size, 2), hparams["optd_alpha"], seed)
 
     def _pool(self) -> Pool:
         return self._own_pool or self._sources.pool()
 
-    def _random_batch(self, rows: int) -> mixup.MixedBatch:
+    def _optd_batch(self, rows: int) -> mixup.MixedBatch:
         assert self._optd is not None
         random = np.random.default_rng([self._seed, self._step])
-        return self._optd.batch(
-            self._pool(), torch.from_numpy(random.integers(len(self._optd), size=max(rows, 2)))
-        )
+        return self._optd.batch(self._pool(), torch.from_numpy(random.integers(len(self._optd), size=rows)))
+
+    def _draw_like(self, minibatches: Minibatches) -> Minibatches:
+        pool, drawn = self._pool(), []
+        for domain, (x, y) in enumerate(minibatches):
+            members = (pool.domains == domain).nonzero().flatten()
+            indices = members[torch.randint(len(members), (len(y),))]
+            inputs = pool.inputs(indices, seed=int(torch.randint(2**31, ())))
+            drawn.append((inputs, to_device(pool.labels[indices], x.device)))
+        return drawn
+
+
+def _rows(minibatches: Minibatches) -> int:
+    """The size of a step's joined batch, and at least the two rows that BatchNorm needs."""
+    return max(2, sum(len(y) for _, y in minibatches))
 
 
 def _gram(vectors: Sequence[Sequence[Tensor]]) -> np.ndarray:
     """The float64 inner products of vectors that are given tensor by tensor."""
-    precise = (
-        torch.device("cpu") if vectors[0][0].device.type == "mps" else vectors[0][0].device
-    )  # MPS has no float64
-    products = torch.zeros(len(vectors), len(vectors), dtype=torch.float64, device=precise)
+    device = vectors[0][0].device
+    if device.type == "mps":  # which has no float64
+        device = torch.device("cpu")
+    products = torch.zeros(len(vectors), len(vectors), dtype=torch.float64, device=device)
     for parts in zip(*vectors):
-        rows = torch.stack([part.detach().flatten() for part in parts]).to(precise).double()
+        rows = torch.stack([part.detach().flatten() for part in parts]).to(device).double()
         products += rows @ rows.T
     return products.cpu().numpy()
