@@ -27,6 +27,8 @@ COMMON = {
     "sgd_nesterov": HParam(True),
     "lr_drop_at": HParam(""),
     "lr_drop_factor": HParam(0.1, above=0),
+    "weight_average": HParam("none", options=("none", "ema", "swad")),
+    "weight_average_decay": HParam(0.99, at_least=0, below=1),
 }
 
 _WEIGHT_DECAY_DRAW = log_uniform(-6, -2)
@@ -50,6 +52,11 @@ FAMILIES = {
         "adam_beta1": HParam(0.5, at_least=0, below=1),
         "adam_beta2": HParam(0.9, at_least=0, below=1),
         "sensor_kernel": HParam(9, at_least=1),
+        "augment_rotation": HParam(0.0, at_least=0),
+        "augment_scale": HParam(0.0, at_least=0),
+        "augment_jitter": HParam(0.0, at_least=0),
+        "augment_warp": HParam(0.0, at_least=0),
+        "augment_shift": HParam(0.0, at_least=0, at_most=1),
         "standardize": HParam(True),
     },
     "tables": {

@@ -32,6 +32,7 @@ class MultipleDomainDataset:
     # Optional, and stored with each run and model.
     class_names: Sequence[str] | None = None
     channel_names: Sequence[str] | None = None
+    body_units: Sequence[Sequence[Sequence[int]]] | None = None  # unit, sensor, xyz; else read off the names
     preprocessing: dict[str, Any] | None = None  # plain JSON: how raw files become inputs
     data_fingerprint: str | None = None  # changes with the data on disk, and not with the seed
 

@@ -1,18 +1,22 @@
 """Building a run's dataset, and giving every environment, a plugin's too, the batch interface."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
+from domainbed.body_units import infer_body_units
 from domainbed.datasets.environment import ArrayEnvironment, Environment
 from domainbed.errors import DomainBedError
 from domainbed.hparams import HParams
+from domainbed.networks.sensor import is_sensor_shape
 from domainbed.randomness import seed_streams, separate_streams
 from domainbed.training.config import TrainConfig, check_test_envs
+from domainbed.training.sensor_augmentation import AugmentedWindows, Strengths
 
 _SCAN_BATCH = 256
 
@@ -57,7 +61,28 @@ def load_data(config: TrainConfig, dataset_class: Any, hparams: HParams) -> Data
                 f"{dataset.num_classes - 1}."
             )
     shape = tuple(int(size) for size in dataset.input_shape)
+    if augmented := _sensor_augmentation(config.dataset, dataset, shape, hparams):
+        environments = [
+            each if env in config.test_envs else augmented(each) for env, each in enumerate(environments)
+        ]
     return Data(config.dataset, dataset, environments, names, shape, int(dataset.num_classes))
+
+
+def _sensor_augmentation(
+    name: str, dataset: Any, shape: tuple[int, ...], hparams: HParams
+) -> Callable[[Environment], Environment] | None:
+    strengths = Strengths(*(hparams.get(f"augment_{field.name}", 0.0) for field in fields(Strengths)))
+    if strengths == Strengths() or not hparams.get("data_augmentation", True) or not is_sensor_shape(shape):
+        return None
+    units = getattr(dataset, "body_units", None) or infer_body_units(
+        getattr(dataset, "channel_names", None) or []
+    )
+    if strengths.rotation and not units:
+        raise DomainBedError(
+            f"augment_rotation needs channels that are the x, y and z of a sensor, and {name} names none. "
+            "Name them like `wrist_acc_x`, declare `body_units`, or set augment_rotation to 0."
+        )
+    return lambda environment: AugmentedWindows(environment, strengths, units)
 
 
 def as_environment(dataset: Any, where: str, workers: int = 0) -> Environment:

@@ -13,6 +13,7 @@ from domainbed.hparams import HParams
 from domainbed.randomness import restore_streams, seed_streams, stream_states
 from domainbed.registry import is_built_in
 from domainbed.training import numerics
+from domainbed.training.averaging import make_average
 from domainbed.training.batches import Batch, Feeder, Sampling, training_batches
 from domainbed.training.config import TrainConfig
 from domainbed.training.data import Data
@@ -106,6 +107,7 @@ class Stage:
             if run.hparams.get("standardize", True):
                 fit_standardization(progress.algorithm, self._splits.training)
             progress.algorithm.to(run.device)
+            progress.weight_average = make_average(run.hparams)
             progress.streams = stream_states(run.device)
         if hasattr(progress.algorithm, "receive_source_splits"):
             progress.algorithm.receive_source_splits(SplitPool(self._splits.training))
@@ -118,6 +120,7 @@ class Stage:
         progress.schedule.apply(progress.algorithm, step)
         with numerics.step_precision(run.device, self._config.precision):
             values = progress.algorithm.update(batches[:sources], [x for x, _ in batches[sources:]] or None)
+        progress.weight_average.after_step(progress.algorithm)
         progress.averages.add(values)
         progress.averages.add({"step_time": time.perf_counter() - started})
         progress.steps_done += 1
@@ -135,7 +138,12 @@ class Stage:
         if not math.isfinite(means.get("loss", 0.0)) or (finite and not torch.stack(finite).all()):
             raise Diverged(f"the loss or the weights are not finite by step {step}")
         with numerics.uncompiled(self._config.compile):
-            measured = self._measurer.measure(progress.algorithm, step, run.stop.poll)
+            average = progress.weight_average
+            average.before_checkpoint(
+                lambda: self._measurer.validation_loss(progress.algorithm, step, run.stop.poll)
+            )
+            with average.applied(progress.algorithm):
+                measured = self._measurer.measure(progress.algorithm, step, run.stop.poll)
         figures = progress.schedule.figures(progress.stage, step, measured.figures, measured.validation_loss)
         if figures is None:
             return False

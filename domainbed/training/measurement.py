@@ -1,7 +1,7 @@
 """What is measured at a checkpoint."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,24 +37,20 @@ class Measurer:
 
     def measure(self, algorithm: nn.Module, step: int, poll: Callable[[], None]) -> Measurement:
         """Leaves the training random streams as they were."""
-        seed, device = seed_hash(self._config.seed, "evaluation", step), self._splits.all[0].device
         figures: dict[str, float] = {}
         validation: list[Outputs] = []
         tests: dict[int, dict[str, Outputs]] = {}
-        all_batches = split_batches(self._feeder, self._batch_size, self._config.trial_seed, seed)
         with evaluating(algorithm):
-            for batches, split in zip(all_batches, self._feeder.splits):
-                validates = split.name == "out" and not split.is_test
-                # A stream per split, so that a model that predicts at random lets no target reach a source.
-                with separate_streams(seed_hash(seed, split.env, split.name), device):
-                    outputs = run_model(algorithm, batches, validates and self._scores is not None, poll)
+            for split, outputs in self._outputs(algorithm, self._feeder, step, poll):
                 figures[self._key(split)] = outputs.accuracy()
-                if validates:
-                    validation.append(outputs)
-                elif split.is_test:
+                if split.is_test:
                     tests.setdefault(split.env, {})[split.name] = outputs
+                elif split.name == "out":
+                    validation.append(outputs)
             if self._scores is not None:
-                with separate_streams(seed, device):
+                with separate_streams(
+                    seed_hash(self._config.seed, "scores", step), self._splits.all[0].device
+                ):
                     figures |= self._scores.measure(algorithm, validation, poll)
 
         confusion = {}
@@ -64,12 +60,25 @@ class Measurer:
             )
             figures[f"env{env}_all_acc"] = whole.accuracy()
             confusion[str(env)] = {"in": _confusion(parts["in"]), "all": _confusion(whole)}
-        losses = [
-            F.cross_entropy(part.logits, part.labels).item()
-            for part in validation
-            if part.logits.shape[1] > 1
-        ]
-        return Measurement(figures, sum(losses) / len(losses) if losses else None, confusion)
+        return Measurement(figures, _mean_loss(validation), confusion)
+
+    def validation_loss(self, algorithm: nn.Module, step: int, poll: Callable[[], None]) -> float | None:
+        feeder = replace(self._feeder, splits=self._splits.validation)
+        with evaluating(algorithm):
+            return _mean_loss([outputs for _, outputs in self._outputs(algorithm, feeder, step, poll)])
+
+    def _outputs(
+        self, algorithm: nn.Module, feeder: Feeder, step: int, poll: Callable[[], None]
+    ) -> Iterator[tuple[Split, Outputs]]:
+        seed = seed_hash(self._config.seed, "evaluation", step)
+        for batches, split in zip(
+            split_batches(feeder, self._batch_size, self._config.trial_seed, seed), feeder.splits
+        ):
+            scored = self._scores is not None and split.name == "out" and not split.is_test
+            # A stream per split, so that a model that predicts at random lets no target reach a source.
+            with separate_streams(seed_hash(seed, split.env, split.name), split.device):
+                outputs = run_model(algorithm, batches, scored, poll)
+            yield split, outputs
 
     def _key(self, split: Split) -> str:
         # DomainBed numbers *uda* splits among themselves.
@@ -77,6 +86,11 @@ class Measurer:
             [s.env for s in self._splits.unlabeled].index(split.env) if split.name == "uda" else split.env
         )
         return f"env{number}_{split.name}_acc"
+
+
+def _mean_loss(parts: Sequence[Outputs]) -> float | None:
+    losses = [F.cross_entropy(part.logits, part.labels).item() for part in parts if part.logits.shape[1] > 1]
+    return sum(losses) / len(losses) if losses else None
 
 
 def _confusion(outputs: Outputs) -> list[list[int]]:

@@ -1,6 +1,9 @@
 """Process-wide settings of torch for the length of a run."""
 
 import contextlib
+import ctypes
+import functools
+import platform
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +14,7 @@ from torch import nn
 @contextlib.contextmanager
 def torch_settings(device: torch.device, threads: int, precision: str) -> Iterator[None]:
     """Deterministic cuDNN, TF32 only when asked for, and no slow denormal arithmetic."""
+    _keep_freed_memory()
     with contextlib.ExitStack() as undo:
         if threads != torch.get_num_threads():
             undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -29,6 +33,16 @@ def torch_settings(device: torch.device, threads: int, precision: str) -> Iterat
             torch.backends.cuda.matmul.allow_tf32 = tf32
             torch.cuda.reset_peak_memory_stats(device)
         yield
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands a freed batch back to the kernel, and faulting it in again takes a third of a sensor step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**30)
 
 
 def step_precision(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from domainbed import atomic
 from domainbed.errors import DomainBedError, warn
 from domainbed.runs.folder import RESUME, RunFolder
+from domainbed.training.averaging import WeightAverage
 from domainbed.training.schedules import Schedule, optimizers_of
 
 _FORMAT_VERSION = 1
@@ -59,6 +60,7 @@ class Progress:
     stage: int = 0
     # The whole object: many algorithms make state lazily, outside their state dict and optimisers.
     algorithm: Any = None
+    weight_average: WeightAverage = field(default_factory=WeightAverage)
     steps_done: int = 0
     owes_checkpoint: bool = False  # the last step's checkpoint has not been measured yet
     averages: Averages = field(default_factory=Averages)

@@ -71,11 +71,10 @@ class Publisher:
             "model_num_domains": len(self._data.environments) - len(self._config.test_envs),
             "model_hparams": plain(hparams),
             "model_step": progress.steps_done - 1,
-            "model_dict": _on_cpu(progress.algorithm.state_dict()),
         }
         first, *others = (self._folder.path / name for name in names)
-        with atomic.replacing(first) as scratch:
-            save_tensors(contents, scratch)
+        with progress.weight_average.applied(progress.algorithm), atomic.replacing(first) as scratch:
+            save_tensors({**contents, "model_dict": _on_cpu(progress.algorithm.state_dict())}, scratch)
         for other in others:
             with atomic.replacing(other) as scratch:
                 _link_or_copy(first, scratch)

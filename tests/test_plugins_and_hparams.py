@@ -1,0 +1,67 @@
+import sys
+
+import pytest
+
+from domainbed import DomainBedError, algorithms, plugins
+from domainbed.hparams_registry import default_hparams, random_hparams
+from domainbed.plugins import load_plugins
+
+PARENT_AND_CHILD = """
+from domainbed.algorithms import ERM
+from domainbed.hparams import HParam, uniform
+
+class InheritedFrom(ERM):
+    HPARAMS = {"level": HParam(0.5, uniform(1, 2)), "constant": 3, "rate": lambda dataset: dataset.hparams["lr"]}
+
+class Inheriting(InheritedFrom):
+    HPARAMS = {"constant": 4, "batch_size": 7}
+"""
+
+
+def write(folder, name, source):
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(source)
+    return folder / name
+
+
+def test_hyperparameters_merge_along_the_hierarchy(tmp_path):
+    load_plugins([write(tmp_path, "hierarchy.py", PARENT_AND_CHILD)])
+    defaults, drawn = default_hparams("Inheriting", "DSADS"), random_hparams("Inheriting", "DSADS", 1)
+    assert [defaults[key] for key in ("level", "constant", "rate", "batch_size")] == [0.5, 4, 0.01, 7]
+    assert 1 <= drawn["level"] <= 2 and drawn["rate"] != drawn["lr"] and drawn["constant"] == 4
+
+
+def test_a_plugin_replaces_neither_a_built_in_nor_a_standard_module(tmp_path):
+    built_in, real_random = algorithms.IRM, sys.modules["random"]
+    load_plugins([write(tmp_path, "random.py", "from domainbed.algorithms import ERM\nclass IRM(ERM): pass")])
+    assert algorithms.get_algorithm_class("IRM") is built_in and sys.modules["random"] is real_random
+    assert algorithms.get_algorithm_class("random:IRM") is not built_in
+    assert default_hparams("random:IRM", "PACS")["irm_lambda"] == 100  # its namesake's
+
+
+def test_a_name_that_two_plugins_define_must_be_qualified(tmp_path, monkeypatch):
+    source = "from domainbed.algorithms import ERM\nclass Twice(ERM): pass"
+    monkeypatch.setenv("DOMAINBED_PLUGINS", str(write(tmp_path, "twice_a.py", source)))
+    load_plugins([write(tmp_path, "twice_b.py", source)])
+    with pytest.raises(DomainBedError, match="twice_a:Twice, twice_b:Twice"):
+        algorithms.get_algorithm_class("Twice")
+
+
+def test_a_broken_plugin_names_its_line(tmp_path):
+    with pytest.raises(DomainBedError, match=r"broken.py, line 2\): ZeroDivisionError"):
+        load_plugins([write(tmp_path, "broken.py", "x = 0\n1 / x")])
+
+
+def test_installed_plugins_load_and_a_broken_one_is_not_fatal(tmp_path, monkeypatch, capsys):
+    write(tmp_path, "installed_fine.py", "from domainbed.algorithms import ERM\nclass Installed(ERM): pass")
+    write(tmp_path / "lab-1.dist-info", "METADATA", "Name: lab\nVersion: 1")
+    write(
+        tmp_path / "lab-1.dist-info",
+        "entry_points.txt",
+        "[domainbed.plugins]\na = absent_module\nb = installed_fine",
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(plugins, "_installed_plugins", plugins._installed_plugins.__wrapped__)
+    load_plugins()
+    assert algorithms.get_algorithm_class("Installed").__module__ == "installed_fine"
+    assert "skipping an installed plugin" in capsys.readouterr().err

@@ -1,0 +1,23 @@
+import itertools
+from pathlib import Path
+
+import pytest
+
+import domainbed
+
+
+@pytest.fixture(scope="session")
+def toy_plugin():
+    return str(Path(__file__).with_name("toy_plugin.py"))
+
+
+@pytest.fixture
+def train(tmp_path, toy_plugin):
+    """`domainbed.train` on ToyWindows, in a new folder unless one is named."""
+    numbers = itertools.count()
+
+    def run(folder=None, **flags):
+        defaults = {"dataset": "ToyWindows", "plugins": [toy_plugin], "device": "cpu"}
+        return domainbed.train(output_dir=tmp_path / (folder or f"run{next(numbers)}"), **defaults | flags)
+
+    return run

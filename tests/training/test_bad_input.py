@@ -1,0 +1,87 @@
+import shlex
+
+import pytest
+
+from domainbed.runs.folder import RunFolder
+from domainbed.scripts import train
+
+
+@pytest.fixture
+def run(tmp_path, toy_plugin, capsys):
+    def command(flags):
+        base = ["--dataset", "ToyWindows", "--steps", "1", "--output_dir", str(tmp_path / "run")]
+        return train.main([*base, "--plugins", toy_plugin, *shlex.split(flags)]), capsys.readouterr().err
+
+    return command
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--test_envs 7", "which has 0 (ann), 1 (bo), 2 (cy)"),
+        ("--test_envs 0 0", "without repeats"),
+        ("--test_envs -1", "counted from 0"),
+        ("--test_envs ann", "environment numbers"),
+        ("--test_envs 0 1 2", "leaves no environment"),
+        ("--algorithm Erm", "Did you mean ERM?"),
+        ("--algorithm Algorithm", "does not define `update`"),
+        ("--dataset pacs", "Did you mean PACS?"),
+        ("""--hparams '{"class_balanced": "false"}'""", "true or false, without quotes"),
+        ("""--hparams '{"lr": "0.1"}'""", "a finite number"),
+        ("""--hparams '{"lr": -1}'""", "at least 0"),
+        ("""--hparams '{"adam_beta1": 1}'""", "below 1"),
+        ("""--hparams '{"batch_size": 2.5}'""", "a whole number"),
+        ("""--hparams '{"optimizer": "lion"}'""", '["adam", "adamw", "sgd"]'),
+        ("""--hparams '{"lr_drop_at": "700"}'""", "fractions of the run"),
+        ("--hparams {lr:1}", "not valid JSON"),
+        ("--hparams [1]", "a JSON object"),
+        ("--steps 0", "positive whole number"),
+        ("--steps many", "invalid int"),
+        ("--holdout_fraction 1", "below 1"),
+        ("--seed -1", "from 0 to"),
+        ("--vald_alpha nan", "above 0"),
+        ("--task domain_adaptation", "--uda_holdout_fraction above 0"),
+        ("--preset mixup-guided", "Did you mean mixup_guided?"),
+        ("--device gpu", "auto, cpu, mps"),
+        ("--device cuda:99", "pass --device cpu"),
+        ("--plugins missing.py", "does not exist"),
+        ("--epochs 3", "unrecognized arguments"),
+    ],
+)
+def test_a_bad_flag_gets_one_line_and_no_folder(run, tmp_path, flags, message):
+    status, error = run(flags)
+    assert status == 2 and message in error and error.count("\n") == 1
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--dataset ToyCorrupt", "example 31 of domain ann of ToyCorrupt cannot be read"),
+        ("--split_by recording", "needs windows cut from recordings"),
+        ("--dataset DSADS --data_dir nowhere", "domainbed download --data_dir nowhere --datasets DSADS"),
+    ],
+)
+def test_bad_data_is_found_before_training_and_can_be_corrected(run, tmp_path, flags, message):
+    status, error = run(flags)
+    assert status == 2 and message in error and error.count("\n") == 1
+    assert message in RunFolder(tmp_path / "run").failure()
+    assert run("") == (0, "") and RunFolder(tmp_path / "run").failure() is None
+
+
+def test_an_undeclared_hyperparameter_is_kept_with_a_warning(run, tmp_path):
+    status, error = run("""--hparams '{"learning_rate": 0.1}'""")
+    assert status == 0 and "Did you mean lr?" in error
+    assert RunFolder(tmp_path / "run").records()[0]["hparams"]["learning_rate"] == 0.1
+
+
+def test_an_algorithm_that_needs_two_sources_says_so(run):
+    status, error = run("--algorithm ParetoCORAL --test_envs 0 1")
+    assert status == 0 and "ParetoCORAL needs 2 source domains" in error
+
+
+def test_upstreams_abbreviations_survive_our_flags(run, tmp_path):
+    assert run("--test_env 1 --c 5 --skip") == (0, "")  # --c would also fit --compile
+    args = RunFolder(tmp_path / "run").records()[0]["args"]
+    assert (args["test_envs"], args["checkpoint_freq"], args["skip_model_save"]) == ([1], 5, True)
+    assert not list((tmp_path / "run").glob("*.pkl"))
