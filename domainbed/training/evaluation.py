@@ -47,7 +47,7 @@ def evaluation_batch_size(algorithm: nn.Module, input_shape: Iterable[int], devi
     if predicts_from_batch(algorithm):
         return _UPSTREAM_BATCH
     values = _CPU_VALUES if device.type == "cpu" else _ACCELERATOR_VALUES
-    return int(np.clip(values // np.prod(tuple(input_shape)), 8, 2048))
+    return int(np.clip(values // np.prod(tuple(input_shape)), 32, 2048))
 
 
 def evaluation_order(indices: np.ndarray, trial_seed: int, env: int, split: str) -> np.ndarray:

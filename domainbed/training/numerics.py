@@ -14,7 +14,7 @@ from torch import nn
 @contextlib.contextmanager
 def torch_settings(device: torch.device, threads: int, precision: str) -> Iterator[None]:
     """Deterministic cuDNN, TF32 only when asked for, and no slow denormal arithmetic."""
-    _keep_freed_memory()
+    keep_freed_memory()
     with contextlib.ExitStack() as undo:
         if threads != torch.get_num_threads():
             undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -36,7 +36,7 @@ def torch_settings(device: torch.device, threads: int, precision: str) -> Iterat
 
 
 @functools.cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands a freed batch back to the kernel, and faulting it in again takes a third of a sensor step."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h

@@ -6,14 +6,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from domainbed import atomic, model_selection
+from domainbed import atomic, model_files, model_selection
 from domainbed.runs.folder import RECORDS, SELECTED, RunFolder, best_model_name
 from domainbed.training.config import TrainConfig
 from domainbed.training.data import Data
 from domainbed.training.manifest import plain
 from domainbed.training.progress import Progress, save_tensors
-
-MODEL_FORMAT_VERSION = 1
 
 
 def update_selected(
@@ -64,7 +62,7 @@ class Publisher:
         if not names or self._config.skip_model_save:
             return
         contents = {
-            "format_version": MODEL_FORMAT_VERSION,
+            "format_version": model_files.FORMAT_VERSION,
             "args": self._config.as_args(),
             "model_input_shape": self._data.input_shape,
             "model_num_classes": self._data.num_classes,

@@ -167,12 +167,9 @@ def test_class_balanced_batches(train):
             "class_0"
         ]
 
-    labels = upstream_split(
-        datasets.get_dataset_class(train(steps=1).records()[0]["args"]["dataset"])(
-            None, [], {"toy_size": 10, "toy_target": 0}
-        )[2],
-        2,
-    )[1][1]
+    train(steps=1)  # loads the plugin
+    dataset = datasets.get_dataset_class("ToyWindows")(None, [], {"toy_size": 10, "toy_target": 0})
+    _, (_, labels) = upstream_split(dataset[2], 2)
     assert share(True) == pytest.approx(1 / len(labels.unique()), abs=0.03)
     assert share(False) == pytest.approx(labels.eq(0).float().mean().item(), abs=0.03)
     assert abs(share(True) - share(False)) > 0.1

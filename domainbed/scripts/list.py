@@ -1,0 +1,103 @@
+"""Show what is registered: algorithms, datasets, selection methods and presets, with hyperparameters."""
+
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from domainbed import algorithms, datasets, model_selection
+from domainbed.algorithms.base import REGISTRY as ALGORITHMS
+from domainbed.datasets.base import REGISTRY as DATASETS
+from domainbed.datasets.prepared import prepared_names
+from domainbed.errors import UnknownNameError, suggestion
+from domainbed.hparam_families import COMMON, FAMILIES
+from domainbed.hparams import DatasetTraits, HParam
+from domainbed.hparams_registry import dataset_traits, declared_hparams
+from domainbed.plugins import load_plugins
+from domainbed.presets import PRESETS
+from domainbed.scripts._command import Argv, Parser, add_plugins_flag, command
+
+Entries = dict[str, list[str]]  # by name, the lines that describe it
+
+
+@command
+def main(argv: Argv) -> None:
+    parser = Parser("list", __doc__)
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME",
+        help="algorithms, datasets, selection, presets or hparams, or single entries of those (everything)",
+    )  # fmt: skip
+    parser.add_argument("--dataset", default="PACS", help="show algorithms' defaults on this dataset (PACS)")
+    parser.add_argument("--data_dir", help="also show the datasets that `domainbed prepare` made there")
+    add_plugins_flag(parser)
+    args = parser.parse(argv)
+    load_plugins(args.plugins)
+
+    sections = {
+        "algorithms": _algorithms(
+            dataset_traits(args.dataset, datasets.find_dataset(args.dataset, args.data_dir))
+        ),
+        "datasets": _datasets(args.data_dir),
+        "selection": {method.KEY: [method.name] for method in model_selection.selection_methods()},
+        "presets": {name: [_summary(preset)] for name, preset in PRESETS.items()},
+        "hparams": {"common": ["Every run has these.", *_hparam_lines(COMMON)]}
+        | {
+            name: ["Datasets of this family add these.", *_hparam_lines(own)]
+            for name, own in FAMILIES.items()
+        },
+    }
+    known = [*sections, *(name for entries in sections.values() for name in entries)]
+    for name in args.names:
+        if name not in known:
+            raise UnknownNameError(f"nothing is called {name!r}.{suggestion(name, known)}")
+    for title, entries in sections.items():
+        shown = [name for name in entries if not args.names or title in args.names or name in args.names]
+        if shown:
+            print(f"{title}:")
+            for name in shown:
+                print(f"  {name}: " + "\n      ".join(entries[name]))
+            print()
+
+
+def _algorithms(dataset: DatasetTraits) -> Entries:
+    entries = {}
+    for name in dict.fromkeys([*algorithms.ALGORITHMS, *ALGORITHMS.plugins()]):
+        cls = algorithms.get_algorithm_class(name)
+        entries[name] = [_summary(cls), *_hparam_lines(declared_hparams(cls, dataset), dataset.hparams)]
+    return entries
+
+
+def _datasets(data_dir: str | None) -> Entries:
+    entries = {}
+    for name in dict.fromkeys([*datasets.DATASETS, *DATASETS.plugins(), *prepared_names(data_dir)]):
+        cls = datasets.find_dataset(name, data_dir)
+        if environments := getattr(cls, "ENVIRONMENTS", None):
+            traits = dataset_traits(name, cls)
+            kind = traits.family + (", simulated" if getattr(cls, "SIMULATED", False) else "")
+            domains = ", ".join(f"{index} {domain}" for index, domain in enumerate(environments))
+            entries[name] = [
+                f"{kind}; {domains}",
+                *_hparam_lines(traits.hparams, COMMON | FAMILIES[traits.family]),
+            ]
+    return entries
+
+
+def _summary(documented: Any) -> str:
+    return " ".join((documented.__doc__ or "").strip().partition("\n\n")[0].split())
+
+
+def _hparam_lines(declared: Mapping[str, HParam], inherited: Mapping[str, HParam] | None = None) -> list[str]:
+    lines = []
+    for name, hparam in declared.items():
+        if hparam is not (inherited or {}).get(name):
+            line = f"{name} = {json.dumps(hparam.default, default=str)}"
+            if hparam.draw is not None:
+                line += f"; searched: {'its own draw' if hasattr(hparam.draw, '__name__') else hparam.draw}"
+            if hparam.options is not None:
+                line += f"; may be {', '.join(map(str, hparam.options))}"
+            lines.append(line)
+    return lines
+
+
+if __name__ == "__main__":
+    sys.exit(main())
