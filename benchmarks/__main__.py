@@ -1,0 +1,71 @@
+"""The same work through a DomainBed checkout and through this package, taking turns.
+
+python -m benchmarks --upstream PATH --data_dir data      # needs DSADS, PACS and MNIST there
+python -m benchmarks --upstream PATH --device cuda        # needs no data: it makes its own
+"""
+
+import argparse
+import platform
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks import against_upstream, costs
+from benchmarks.bench import Bench
+from benchmarks.made_up_data import write_photographs, write_windows
+
+WORK = {
+    "sensor_sweep": against_upstream.sensor_sweep,
+    "tiny_jobs": against_upstream.tiny_jobs,
+    "image_input": against_upstream.image_input,
+    "resnet": against_upstream.resnet,
+    "rotated_mnist": against_upstream.rotated_mnist,
+    "collect": against_upstream.collect,
+    "methods": costs.methods,
+    "scaling": costs.scaling,
+}
+NEEDS_NO_UPSTREAM = ("methods", "scaling")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--upstream", type=Path, help="a checkout of DomainBed; without it, only our own costs"
+    )
+    parser.add_argument(
+        "--data_dir", type=Path, help="without it, noise of DSADS's and PACS's shapes is used"
+    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", nargs="+", choices=WORK)
+    parser.add_argument("--repeats", type=int, default=1, help="the median is reported")
+    args = parser.parse_args()
+    names = args.only or [name for name in WORK if args.upstream or name in NEEDS_NO_UPSTREAM]
+    if set(names) - set(NEEDS_NO_UPSTREAM) and not (
+        args.upstream and (args.upstream / "domainbed/algorithms.py").exists()
+    ):
+        parser.error("--upstream must be a checkout of facebookresearch/DomainBed")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda: torch sees no GPU")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        data, sensors = (args.data_dir or Path(scratch, "data")).resolve(), "DSADS"
+        if args.data_dir is None:
+            sensors = write_windows(data, "Noise", 2280)
+            write_photographs(data / "PACS")
+            names = [name for name in names if name != "rotated_mnist"]
+        upstream = args.upstream and args.upstream.resolve()
+        bench = Bench(upstream, data, sensors, Path(scratch), args.device, args.repeats)
+        gpu = f", {torch.cuda.get_device_name()}" if args.device == "cuda" else ""
+        print(f"{platform.machine()}, {torch.get_num_threads()} cores{gpu}, torch {torch.__version__}\n")
+        print(
+            "| work | baseline | ours | ratio | peak memory | notes |\n|---|---|---|---|---|---|", flush=True
+        )
+        for name in names:
+            for row in WORK[name](bench):
+                print(row, flush=True)
+
+
+main()

@@ -1,0 +1,93 @@
+"""Timing commands of either package."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    peak_gib: float  # of the largest process
+    output: str = ""
+
+
+def one_after_another(timings: Sequence[Timing]) -> Timing:
+    return Timing(sum(timing.seconds for timing in timings), max(timing.peak_gib for timing in timings))
+
+
+def row(work: str, baseline: Timing, ours: Timing, notes: str = "", as_cost: bool = False) -> str:
+    def shown(seconds: float) -> str:
+        return f"{seconds:.3g} s" if seconds >= 0.1 else f"{1000 * seconds:.3g} ms"
+
+    ratio = (
+        f"{ours.seconds / baseline.seconds:.2f}× the time"
+        if as_cost
+        else f"{baseline.seconds / ours.seconds:.1f}× faster"
+    )
+    memory = f"{baseline.peak_gib:.2f} / {ours.peak_gib:.2f} GiB"
+    return f"| {work} | {shown(baseline.seconds)} | {shown(ours.seconds)} | {ratio} | {memory} | {notes} |"
+
+
+@dataclass(frozen=True)
+class Bench:
+    upstream_checkout: Path
+    data_dir: Path
+    sensor_dataset: str
+    scratch: Path
+    device: str
+    repeats: int
+
+    def new_folder(self) -> str:
+        return tempfile.mkdtemp(dir=self.scratch)
+
+    def ours(self, *arguments: object) -> Timing:
+        """Run `python ARGUMENTS` with our `domainbed` on its path."""
+        return self._time(REPOSITORY, arguments)
+
+    def upstream(self, *arguments: object) -> Timing:
+        return self._time(self.upstream_checkout, arguments)
+
+    def interleaved(self, *contenders: Callable[[], Timing]) -> list[Timing]:
+        """Each contender's median, from rounds in which all take a turn."""
+        rounds = [[contender() for contender in contenders] for _ in range(self.repeats)]
+        medians = [statistics.median_low(timing.seconds for timing in timings) for timings in zip(*rounds)]
+        return [
+            next(t for t in timings if t.seconds == median) for timings, median in zip(zip(*rounds), medians)
+        ]
+
+    def _time(self, package_root: Path, arguments: Sequence[object]) -> Timing:
+        environment = (
+            os.environ
+            | {
+                "PYTHONPATH": str(package_root),
+                "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # upstream's jobs call `python`
+                "DOMAINBED_CACHE": str(self.scratch / "cache"),
+            }
+        )
+        if self.device == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        command = [sys.executable, *map(str, arguments)]
+        with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+            started = time.perf_counter()
+            process = subprocess.Popen(
+                command, cwd=self.scratch, env=environment, stdout=output, stderr=errors
+            )
+            _, status, usage = os.wait4(process.pid, 0)
+            seconds = time.perf_counter() - started
+            process.returncode = os.waitstatus_to_exitcode(status)
+            output.seek(0)
+            errors.seek(0)
+            if process.returncode:
+                sys.exit(f"{' '.join(command)} failed:\n{errors.read()[-2000:]}")
+            return Timing(
+                seconds, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20), output.read()
+            )
