@@ -32,7 +32,7 @@ def checkpoint_methods() -> list[Method]:
 
 def get_selection_method(key: str) -> Method:
     """The method with this `KEY`, class name or `module:Class`."""
-    methods = [*selection_methods(), accuracy.IIDAutoLRAccuracySelectionMethod]
+    methods: list[Method] = [*selection_methods(), accuracy.IIDAutoLRAccuracySelectionMethod]
     keys = [method.KEY for method in methods]
     if key in keys:
         return methods[keys.index(key)]

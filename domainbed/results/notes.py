@@ -25,6 +25,8 @@ def explain(collection: Collection) -> list[str]:
         *_troubled_runs(sweep, collection.options.complete_only),
         *_mixtures(sweep),
         *_twins(sweep),
+        *_uneven_searches(collection),
+        *_untrained_choices(collection),
         *_unused_runs(collection),
         *explain_gaps(collection),
     ]
@@ -100,6 +102,39 @@ def _twins(sweep: Sweep) -> Iterator[str]:
             f"another, such as {twins[0].folder} and {first[twins[0].identity].folder}: as in DomainBed, "
             "their checkpoints compete as one run's. Keep different settings in different folders."
         )
+
+
+def _uneven_searches(collection: Collection) -> Iterator[str]:
+    """The best of fewer hyperparameter draws tends to be worse."""
+    seeds: defaultdict[tuple[str, str, int, tuple[int, ...]], set[int]] = defaultdict(set)
+    for run in filter(collection.options.admits, collection.sweep.runs):
+        if len(run.test_envs) == 1 or (run.test_envs and collection.options.by_source):
+            seeds[run.dataset, run.algorithm, run.trial_seed, run.test_envs].add(run.hparams_seed)
+    fewest: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    most: Counter[str] = Counter()
+    for (dataset, algorithm, *_), draws in sorted(seeds.items()):
+        fewest[dataset][algorithm] = min(len(draws), fewest[dataset].get(algorithm, len(draws)))
+        most[dataset] = max(most[dataset], len(draws))
+    for dataset, counts in fewest.items():
+        if short := [
+            f"{name} (as few as {count})" for name, count in counts.items() if count < most[dataset]
+        ]:
+            fewer = f"fewer than {most[dataset]} hyperparameter draws"
+            yield f"some cells on {dataset} select among {fewer}: {', '.join(short)}."
+
+
+def _untrained_choices(collection: Collection) -> Iterator[str]:
+    steps: defaultdict[str, list[int | None]] = defaultdict(list)
+    for method, panel, algorithm, env in collection.cells():
+        if method.KEY in ("adversarial", "mixup_adversarial"):
+            choices = collection.choices(method, panel.target(env), algorithm)
+            steps[method.KEY] += [choice.step for choice in choices.values()]
+    for key, chosen in steps.items():
+        if 0 in chosen:
+            yield (
+                f"{key} picked step 0 in {chosen.count(0)} of {len(chosen)} choices: on the hardest examples, "
+                "an untrained model's even guesses can have a lower loss than a trained model's."
+            )
 
 
 def _unused_runs(collection: Collection) -> Iterator[str]:

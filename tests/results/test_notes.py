@@ -96,6 +96,22 @@ def test_gaps_with_one_cause_share_a_line(tmp_path, collect):
     ]
 
 
+def test_a_smaller_search_is_pointed_out(tmp_path, collect):
+    for algorithm, seed in (("ERM", 0), ("ERM", 1), ("IRM", 0)):
+        flat_run(tmp_path, 0.5, algorithm=algorithm, hparams_seed=seed)
+    assert "fewer than 2 hyperparameter draws: IRM (as few as 1)." in collect(tmp_path).err
+
+
+def test_choosing_an_untrained_model_is_pointed_out(tmp_path, collect):
+    scores = [
+        {"adv_split_score": 0.2, "mixup_adv_score": 0.2},
+        {"adv_split_score": 0.1, "mixup_adv_score": 0.3},
+    ]
+    write_run(tmp_path, [record(step, [(0.5, 0.5)] * 3, extra=extra) for step, extra in enumerate(scores)])
+    err = collect(tmp_path).err
+    assert "warning: adversarial picked step 0 in 1 of 1" in err and "mixup_adversarial picked" not in err
+
+
 def test_mixed_runs_are_pointed_out(tmp_path, collect):
     flat_run(tmp_path, 0.5, [0])
     flat_run(tmp_path, 0.5, [1], manifest={**described("abc", fingerprint="aaa"), "plugins": {"p": "1"}})

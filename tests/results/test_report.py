@@ -102,6 +102,8 @@ def test_forty_algorithms_sort_and_start_folded(tmp_path, show):
     page = show(tmp_path, "--by_source", "--baseline", "Fish")
     assert page.locator("details").count() == 40 and page.locator("details[open]").count() == 0
     assert visible_rows(page, ".differences")[-1] == ["ERM", "−2.0", "", "–", "1", "needs 2 trials"]
+    page.locator(".overview").get_by_text("IRM", exact=True).click()
+    assert page.inner_text("details[open] summary") == "IRM"
     page.locator(".overview").get_by_text("iid").click()
     assert [row[0] for row in visible_rows(page, ".overview")] == list(reversed(catalog.ALGORITHMS[:40]))
 

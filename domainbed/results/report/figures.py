@@ -1,6 +1,7 @@
 """The figures of one algorithm on one dataset."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -138,7 +139,7 @@ def _lay_out(axes: Axes, values: list[Any]) -> list[float]:
     if any(isinstance(value, bool) or finite(value) is None for value in values):
         labels = [value if isinstance(value, str) else json.dumps(value) for value in values]
         kinds = sorted(set(labels))
-        axes.set_xticks(range(len(kinds)), [shortened(kind, max(6, 36 // len(kinds))) for kind in kinds])
+        axes.set_xticks(range(len(kinds)), [shortened(kind, max(4, 30 // len(kinds))) for kind in kinds])
         axes.set_xlim(-0.5, len(kinds) - 0.5)
         return [kinds.index(label) for label in labels]
     positive = [value for value in values if value > 0]
@@ -175,13 +176,13 @@ def _confusions(confusions: dict[str, Confusion], dataset: Dataset, chosen_by: s
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none", aspect="auto")
         axes.grid(False)
         axes.set_xlabel("predicted class")
-        axes.tick_params(length=0, labelsize=8 if size <= 12 else 6.5)
-        if size <= _MOST_NAMED_CLASSES:
-            labels = [str(label) for label in range(size)]
-            axes.set_xticks(range(size), labels)
-            if named and axes.get_ylabel():
-                labels = [f"{shortened(name, 22)}  {i}" for i, name in enumerate(dataset.class_names)]
-            axes.set_yticks(range(size), labels)
+        axes.tick_params(length=0, labelsize=8 if size <= 12 else 7)
+        numbered = range(0, size, math.ceil(size / 10))
+        axes.set(xticks=numbered, yticks=numbered)
+        if named and axes.get_ylabel():
+            axes.set_yticks(
+                range(size), [f"{shortened(n, 22)} · {i}" for i, n in enumerate(dataset.class_names)]
+            )
         for row, column, number in triples if size <= _MOST_COUNTED_CLASSES else ():
             ink = "white" if shares[row, column] > 0.55 else INK
             axes.text(column, row, str(number), color=ink, ha="center", va="center", fontsize=7.5)

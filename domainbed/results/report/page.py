@@ -117,7 +117,7 @@ def _environment() -> jinja2.Environment:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters.update(
-        points=lambda value, sign="": f"{value:{sign}z.1f}".replace("-", "−"),
+        points=lambda value, sign="": f"{value:{sign}.1f}".replace("-", "−"),
         mean=mean,
         axis_reach=summaries.axis_reach,
     )
