@@ -86,16 +86,21 @@ def _blend(images: Tensor, base: Tensor, factor: Tensor) -> None:
 
 def _hue(images: Tensor, turns: Tensor) -> None:
     """Turn the HSV hue, which leaves each pixel's largest and smallest channel values as they are."""
-    red, green, blue = channels = images.split(1, dim=1)
+    red, green, blue = images.split(1, dim=1)
     high, low = images.amax(dim=1, keepdim=True), images.amin(dim=1, keepdim=True)
     chroma = high - low
     # On a hexagon with sides of 1, a pixel lies this far from red: towards green, or else towards blue.
-    hue = (green + blue).sub_(red).add_(chroma).sub_(low).div_(torch.clamp(chroma, min=1, out=low))
-    hue.copysign_(torch.sub(green, blue, out=low)).add_(6 * turns)
-    for corner, channel in zip((0, 2, 4), channels):
-        torch.sub(hue, corner, out=channel)
-        distance = channel.sub_(torch.mul(channel, 1 / 6, out=low).round_(), alpha=6).abs_()
-        torch.sub(high, distance.sub_(1).clamp_(0, 1).mul_(chroma), out=channel)
+    hue = (green + blue).sub_(red).add_(chroma).sub_(low)
+    spare = low
+    hue.copysign_(torch.sub(green, blue, out=spare)).mul_(255 / 6).div_(torch.clamp(chroma, min=1, out=spare))
+    # Pillow has 255 steps round the hexagon, and adds the turn to them as a byte.
+    hue.floor_().sub_(torch.clamp(hue, -1, 0, out=spare), alpha=255).add_((255 * turns).trunc())
+    hue.sub_(torch.mul(hue, 1 / 256, out=spare).floor_(), alpha=256).mul_(6 / 255)
+    # A channel is at its highest within 1 of its own corner, and at its lowest from 2 away.
+    torch.sub(hue, 3, out=red).abs_().neg_().add_(2)
+    torch.sub(hue, 2, out=green).abs_().sub_(1)
+    torch.sub(hue, 4, out=blue).abs_().sub_(1)
+    torch.sub(high, images.clamp_(0, 1).mul_(chroma), out=images)
     images.round_()
 
 

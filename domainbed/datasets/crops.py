@@ -16,7 +16,7 @@ def draw_boxes(shapes: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """(top, left, height, width) per (height, width): the first try that fits, else a central box."""
     count = len(shapes)
     area = shapes.prod(axis=1, keepdims=True) * random.uniform(*AREA, (count, _ATTEMPTS))
-    aspect = np.exp(random.uniform(*np.log(_ASPECT), (count, _ATTEMPTS)))
+    aspect = np.exp(random.uniform(np.log(_ASPECT[0]), np.log(_ASPECT[1]), (count, _ATTEMPTS)))
     tries = np.rint(np.sqrt(np.stack([area / aspect, area * aspect], axis=-1))).astype(np.int64)
     fits = ((tries > 0) & (tries <= shapes[:, None])).all(axis=-1)
     found = fits.any(axis=1, keepdims=True)

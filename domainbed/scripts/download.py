@@ -26,7 +26,7 @@ def main(argv: Argv) -> int:
     args = parser.parse(argv)
     _check(args.datasets, args.archive, args.data_dir)
 
-    from domainbed.datasets.downloading.installation import install_source
+    from domainbed.datasets.downloading.installation import Source, install_source
     from domainbed.datasets.downloading.sources import SOURCES
 
     names = args.datasets or [name for name in catalog.UPSTREAM_DATASETS if name in SOURCES]
@@ -35,7 +35,7 @@ def main(argv: Argv) -> int:
     if not args.datasets:
         note("Getting all of DomainBed's datasets, which take over 100 GB. --datasets picks fewer.")
 
-    failed = {}
+    failed: dict[str, Source] = {}
     for name in dict.fromkeys(names):
         if (source := SOURCES.get(name)) is None:
             print(f"{name} is generated when it is used, and needs no download.")

@@ -54,7 +54,8 @@ def test_colours_are_torchvisions(recolour):
         for change in order:
             image = ADJUSTMENTS[change](image, float(factors[change]))
         error = x - F.pil_to_tensor(F.rgb_to_grayscale(image, 3) if gray else image)
-        assert error.abs().mean() < 2.5 and error.abs().max() < 16  # a step of Pillow's hue is 6 levels
+        # A rounding tie can move a pixel by one of Pillow's steps of hue, which is 6 levels.
+        assert error.abs().mean() < 0.6 and error.abs().max() < 12
 
 
 def test_colour_draws_follow_torchvisions_law():

@@ -66,6 +66,14 @@ def test_an_absolute_member_is_refused(download, tmp_path, capsys):
     assert leftovers(tmp_path) == ["a.tar"]
 
 
+def test_an_unsupported_compression_is_explained(download, tmp_path, capsys):
+    content = bytearray(zipped(PACS))
+    content[content.index(b"PK\x01\x02") + 10] = 9  # Deflate64, as Windows writes large files
+    (tmp_path / "a.zip").write_bytes(content)
+    assert download("PACS", tmp_path / "a.zip") == 2
+    assert "its unpacked folder" in capsys.readouterr().err
+
+
 def test_a_link_inside_the_archive_becomes_a_file(download, data_dir, tmp_path):
     (tmp_path / "a.tgz").write_bytes(tarred(PACS, links={"kfold/photo/cat/2.png": "../dog/0.png"}))
     assert download("PACS", tmp_path / "a.tgz") == 0

@@ -84,7 +84,7 @@ def fmow(*times):
     }
 
 
-@pytest.mark.filterwarnings("ignore:The given NumPy array")
+@pytest.mark.filterwarnings("ignore::UserWarning:wilds")
 @pytest.mark.parametrize(
     ("name", "files", "wilds_name", "field"),
     [

@@ -36,6 +36,10 @@ def unpack(archive: Path, folder: Path) -> None:
             _unpack_zip(archive, folder)
         else:
             raise BadArchiveError(f"{archive} is not a whole zip or tar file: download it again.")
+    except RuntimeError as error:  # encrypted, or compressed in a way that Python lacks
+        raise DomainBedError(
+            f"{archive} cannot be unpacked ({error}): pass --archive its unpacked folder."
+        ) from error
     except (*_DAMAGE, OSError) as error:
         if isinstance(error, OSError) and error.errno is not None:  # the disk's fault; bz2 sets no number
             raise
