@@ -26,7 +26,9 @@ def fill(output_dir: Path, n_trials: int) -> None:
     options = {"datasets": ["PACS"], "algorithms": ALGORITHMS, "n_trials": n_trials, "data_dir": "data"}
     output_dir.mkdir()
     SweepFolder(str(output_dir)).remember([Definition.from_options(options)], Settings())
-    arguments = make_args_list(n_trials, ["PACS"], ALGORITHMS, 0, 20, None, "data", "domain_generalization", 0.2, False, None)  # fmt: skip
+    arguments = make_args_list(
+        n_trials, ["PACS"], ALGORITHMS, 0, 20, None, "data", "domain_generalization", 0.2, False, None
+    )
     for index, args in enumerate(arguments):
         if (rank := index % 100) < 95:
             folder = Path(Job(args, output_dir).output_dir)

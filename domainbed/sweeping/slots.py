@@ -41,6 +41,9 @@ def slots_for(devices: set[str], threads: int, settings: Settings, workers: Work
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allotted = os.environ.get("SLURM_CPUS_PER_TASK", "")  # not every cluster enforces it
+    if allotted.isdecimal():
+        cores = min(cores, int(allotted))
     return min([cores, *cgroup_cpu_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
 
 

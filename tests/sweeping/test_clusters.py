@@ -49,11 +49,13 @@ def test_slurm_gives_the_local_tables_after_a_preemption_and_a_cancellation(swee
 
     known = set()
     next_worker(known)
+    assert states() == ["running"]  # the task has one CPU, whatever its node has
     [task] = slurm("squeue", "--noheader", "--states=RUNNING", "--format=%i")
     slurm("scancel", "--signal=USR2", task)  # as before a pre-emption or the time limit
     wait_for(lambda: "Restarts=1" in slurm("scontrol", "show", "job", task))
 
     next_worker(known)
+    assert states() == ["interrupted", "running"]
     slurm("scontrol", "hold", task)
     others = set(tasks) - {task}
     slurm("scancel", *others)  # one is running and one is pending

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import site
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -72,7 +73,7 @@ class RayLauncher(Launcher):
                 home = stack.enter_context(tempfile.TemporaryDirectory())
                 Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
                 variables["HOME"] = str(Path.home())
-                with variables_set({**_PRIVATE_INSTANCE, "HOME": home}):
+                with variables_set({**_PRIVATE_INSTANCE, "HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
                     self._ray.init(address="local", num_cpus=usable_cores(), include_dashboard=False, **quiet)
             yield variables
 

@@ -67,6 +67,7 @@ class SlurmLauncher(Launcher):
         if self.settings.detach:
             return 0
         _follow(tasks)
+        claim.pass_to_slurm({})  # none is left, so nobody need ask Slurm about them again
         return None
 
     def _sbatch_parameters(self, jobs: Sequence[PlannedJob]) -> dict[str, Any]:
