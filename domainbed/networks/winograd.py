@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 _TILE = 4  # outputs per side of a tile
 _SPAN = _TILE + 2  # inputs per side
@@ -44,10 +45,8 @@ class Convolution(torch.autograd.Function):
         # Gradients that are differentiated in turn, or are batched by vmap, go through torch's own kernels.
         if torch.is_grad_enabled() or not torch._C._has_storage(gradient):
             return (
-                torch.nn.grad.conv2d_input(x.shape, weight, gradient, padding=1) if of_x else None,
-                torch.nn.grad.conv2d_weight(x, weight.shape, gradient, padding=1).contiguous()
-                if of_weight
-                else None,
+                conv2d_input(x.shape, weight, gradient, padding=1) if of_x else None,
+                conv2d_weight(x, weight.shape, gradient, padding=1).contiguous() if of_weight else None,
             )
         return (
             _convolve(gradient, weight.flip(2, 3).transpose(0, 1)) if of_x else None,
