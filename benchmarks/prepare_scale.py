@@ -6,6 +6,7 @@ The work folder needs about twice the size free. Linux and macOS only.
 
 import argparse
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -33,8 +34,10 @@ def write_recording(path: Path, megabytes: float) -> int:
 
 
 def measure(source: Path) -> tuple[float, float, float]:
-    """Seconds on the clock, CPU seconds and peak MiB of one `prepare`, start-up included."""
-    flags = "--name Scale --domain subject --label activity --time time --window 200 --stride 100".split()
+    """Seconds on the clock, CPU seconds and peak MiB of one `prepare`, start-up and torch's import included."""
+    flags = shlex.split(
+        "--name Scale --domain subject --label activity --time time --window 200 --stride 100"
+    )
     command = [sys.executable, "-m", "domainbed", "prepare", str(source), "--data_dir", str(source.parent)]
     start = time.perf_counter()
     with subprocess.Popen([*command, *flags], stdout=subprocess.DEVNULL) as process:

@@ -43,7 +43,7 @@ def write_onnx(path: Path, algorithm: nn.Module, description: Mapping[str, Any])
     predictor, shape = _Predictor(algorithm), description["input_shape"]
     predictor.eval()
     # Any batch size if that can be traced. ARM branches on it, so its graph is for the trainer's size alone.
-    attempts = [(3, 1, 8)]
+    attempts: list[tuple[int, ...]] = [(3, 1, 8)]
     if predicts_from_batch(algorithm):
         size = evaluation_batch_size(algorithm, shape, torch.device("cpu"))
         attempts = [(3, 1, size), (size,)]

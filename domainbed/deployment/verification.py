@@ -7,6 +7,7 @@ from typing import Any
 from domainbed import datasets
 from domainbed.deployment.inference import Network
 from domainbed.errors import DomainBedError
+from domainbed.model_selection import IIDAutoLRAccuracySelectionMethod
 from domainbed.randomness import separate_streams
 from domainbed.seeds import seed_hash
 from domainbed.training.batches import Feeder
@@ -28,6 +29,8 @@ def measure_test_accuracy(
             "this model was not chosen for a test environment, so it has no accuracy to check."
         )
     flags = {name: run["args"].get(name, default) for name, default in TrainConfig().as_args().items()}
+    if description["selection"] == IIDAutoLRAccuracySelectionMethod.KEY:
+        flags["holdout_fraction"] = 0  # the second stage uses whole environments
     config = TrainConfig(**{**flags, "data_dir": data_dir or flags["data_dir"]})
     with separate_streams(config.seed):
         data = load_data(

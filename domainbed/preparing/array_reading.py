@@ -44,15 +44,17 @@ def read_arrays(source: Source, recipe: Recipe, findings: Findings) -> Iterator[
             batch = inputs[places][:, channels].astype(np.float32)
         if inputs.ndim == 4 and inputs.dtype == np.uint8:
             batch /= 255
-        within = tuple(range(1, batch.ndim))
-        missing, infinite = np.isnan(batch).any(within), np.isinf(batch).any(within)
+        flat = batch.reshape(len(batch), inputs[0, channels].size)
+        missing, infinite = np.isnan(flat).any(axis=1), np.isinf(flat).any(axis=1)
         if (refused := infinite if recipe.missing == "drop" else infinite | missing).any():
             raise DomainBedError(
                 f"{path}: {key}[{places[refused.argmax()]}] holds a missing or infinite value. Mend or remove it."
             )
         findings.dropped[MISSING_VALUE] += int(missing.sum())
         batch = batch.transpose(0, 2, 1) if batch.ndim == 3 else batch
-        yield Examples.whole(batch, places + 1, {role: codes[role][places] for role in ROLES})[~missing]
+        yield Examples.whole(batch, places + 1, {role: codes[role][places] for role in ROLES})[
+            np.flatnonzero(~missing)
+        ]
 
 
 def _load(path: Path) -> dict[str, np.ndarray]:

@@ -54,7 +54,8 @@ def find_layout(path: Path, wanted: Sequence[str], file_format: FileFormat) -> L
     if len(text) == _SAMPLE_CHARACTERS and len(lines) > 1:
         lines.pop()  # cut short
     keys = set(map(column_key, wanted))
-    readings = {separator: _split(lines[:_SAMPLE_LINES], separator) for separator in _SEPARATORS}
+    marks = [mark for mark in _SEPARATORS if mark in text or mark == "\t"]  # a tab also stands for one column
+    readings = {mark: _split(lines[:_SAMPLE_LINES], mark) for mark in marks}
     if not all(readings.values()):
         raise DomainBedError(f"{path} is empty, or is not a table: export it again as CSV.")
     separator = max(readings, key=lambda mark: _fit(readings[mark], keys, file_format.columns))

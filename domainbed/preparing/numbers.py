@@ -23,6 +23,7 @@ MISSING_MARKS = (
     "?",
     "-",
 )
+_SAMPLE = 500
 _TRUTH = ("false", "true")
 _SPACES = "\u00a0\u202f\u2009 '’"
 _NUMERIC = re.compile(rf"[-+−]?[.,]?\d[\d.,{_SPACES}]*([eE][-+]?\d+)?")
@@ -97,13 +98,12 @@ class NumberReader:
         return values
 
     def _find_decimal(self, cells: pa.Array) -> str | None:
-        votes, unclear = {}, {}
-        for mark in ".,":
-            unclear[mark] = pc.match_substring_regex(cells, _EITHER_WAY % mark)
-            decimals = pc.match_substring_regex(cells, _DECIMAL % (mark, mark))
-            votes[mark] = decimals.true_count - unclear[mark].true_count
-        if any(votes.values()):
-            return max(votes, key=lambda mark: votes[mark])
+        for some in (cells[:: 1 + len(cells) // _SAMPLE], cells):
+            unclear = {mark: pc.match_substring_regex(some, _EITHER_WAY % mark) for mark in ".,"}
+            decimals = {mark: pc.match_substring_regex(some, _DECIMAL % (mark, mark)) for mark in ".,"}
+            votes = {mark: decimals[mark].true_count - unclear[mark].true_count for mark in ".,"}
+            if any(votes.values()):
+                return max(votes, key=votes.__getitem__)
         # A file parted by semicolons usually comes from a country where `1.234` is a whole number.
         for mark in ",." if self._separator == ";" else ",":
             if unclear[mark].true_count:

@@ -22,6 +22,7 @@ from domainbed.preparing.times import TimeReader
 from domainbed.preparing.windows import Windower
 
 VALUES_AT_ONCE = 1 << 18
+_TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 
 def wanted_columns(source: Source, recipe: Recipe) -> dict[str, str]:
@@ -104,6 +105,10 @@ class TableReader:
         codes = self._codes(block)
         usable = self._findings.named(codes)
         count = len(usable)
+        if 0 not in channels and 0 not in (self._places.get("domain"), self._places.get("label")):
+            totals = _totals(block.columns[0]) & usable
+            self._findings.dropped["totals"] += int(totals.sum())
+            usable &= ~totals
 
         def cells(place: int) -> pa.Array:  # a row that is dropped anyway, such as a total, may hold anything
             return block.columns[place] if usable.all() else pc.if_else(usable, block.columns[place], None)
@@ -188,6 +193,14 @@ class TableReader:
         except BadCell as problem:
             column, row = divmod(problem.place, len(block.rows))
             raise self._table.error(block.rows[row], columns[column], str(problem)) from None
+
+
+def _totals(first_column: pa.Array) -> np.ndarray:
+    """A spreadsheet's last row is titled where the others have their time or index."""
+    if first_column.type != pa.string():
+        return np.zeros(len(first_column), bool)
+    titles = pc.utf8_lower(pc.utf8_trim(first_column, " :"))
+    return pc.is_in(titles, pa.array(_TOTALS)).to_numpy(zero_copy_only=False)
 
 
 def _evenly(blocks: Iterable[Rows], size: int) -> Iterator[Rows]:

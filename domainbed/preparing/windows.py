@@ -37,7 +37,7 @@ class Windower:
         streams: dict[tuple[int, int], _Stream] = {}
         for block in self._after_judging_steps(iter(blocks)) if self.timed else blocks:
             for key, rows in _by_stream(block) if self.timed else [((0, 0), block)]:
-                streams[key] = streams.pop(key, None) or _Stream(self)  # now the most recently used
+                streams[key] = streams.pop(key) if key in streams else _Stream(self)  # the latest goes last
                 yield from streams[key].push(rows)
                 if len(streams) > _OPEN_STREAMS:
                     yield from streams.pop(next(iter(streams))).close()

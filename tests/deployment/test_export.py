@@ -20,7 +20,7 @@ from tests.support import run_command
 
 def same_weights(model, model_file):
     ours, theirs = model.algorithm.state_dict(), read_model_file(model_file)["model_dict"]
-    return ours.keys() == theirs.keys() and all(torch.equal(ours[key], theirs[key]) for key in ours)
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[key].cpu(), theirs[key]) for key in ours)
 
 
 @pytest.mark.parametrize("algorithm", catalog.ALGORITHMS)
@@ -126,6 +126,19 @@ def test_leave_one_out(wearable, cli, tmp_path):
     assert "give --test_env" in cli(*flags, status=2)
     cli(*flags, "--test_env", 0)
     assert same_weights(domainbed.load(tmp_path / "m", device="cpu"), single.path / f"model_step{step}.pkl")
+
+
+@pytest.mark.parametrize("selection", ["auto_lr", "iid"])
+def test_each_stage_of_an_auto_lr_run(wearable, cli, tmp_path, selection):
+    flags = ["--data_dir", wearable.root, "--dataset", "W", "--algorithm", "ERMPlusPlus", "--steps", 4]
+    cli("train_autolr", *flags, "--hparams", '{"linear_steps": 1}', "--output_dir", tmp_path / "run")
+    cli("export", "--input_dir", tmp_path / "run", "--selection", selection, "--output", tmp_path / "m")
+    model = domainbed.load(tmp_path / "m")
+    assert model.test_accuracy() == model.description["test_accuracy"]
+    assert same_weights(
+        model, tmp_path / "run" / ("model_best_iid.pkl" if selection == "iid" else "model.pkl")
+    )
+    assert model.description["retrain_command"].startswith("domainbed train_autolr ")
 
 
 def test_a_plugin_is_imported_only_when_named(wearable, cli, tmp_path):

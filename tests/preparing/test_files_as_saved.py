@@ -62,6 +62,7 @@ def test_variants_give_the_clean_dataset(prepare, variant):
         "x,y\n1.5,2\n3,4\nNA,NA\n",
         ",x,y\n0,1.5,2\n1,3,4\n",
         "x,y,remark\n1.5,2,\n3,4,\n",
+        "time,x,y\n0,1.5,2\n1,3,4\n2,0,0\nTotal,4.5,6\n",
         "0,1\n1.5,2\n3,4\n",
     ],
 )

@@ -186,7 +186,18 @@ def test_usc_had_as_csv_gives_the_built_in_windows(prepare, shared, tmp_path):
     }
     columns |= dict(zip(built_in.channel_names, np.concatenate([parts[key] for key in sorted(parts)]).T))
     pyarrow.csv.write_csv(pa.table(columns), tmp_path / "usc.csv")
-    flags = "--domain subject --label activity --recording trial --window 200 --stride 100".split()
+    flags = [
+        "--domain",
+        "subject",
+        "--label",
+        "activity",
+        "--recording",
+        "trial",
+        "--window",
+        "200",
+        "--stride",
+        "100",
+    ]
     groups = ["1,3,7,9", "5,6,13,14", "2,4,8,10", "11,12"]
     ours = prepare(tmp_path / "usc.csv", *flags, "--groups", *groups).store
 

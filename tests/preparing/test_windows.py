@@ -1,5 +1,6 @@
 """Windowing against brute force, on random messy recordings read in blocks of random sizes."""
 
+import itertools
 import math
 import random
 
@@ -56,7 +57,7 @@ def brute_force(rows, recipe):
         values = np.array([row[5] for row in stretch], float)
         for channel in values.T if recipe.missing == "interpolate" else ():
             known = np.flatnonzero(~np.isnan(channel))
-            for left, right in zip(known, known[1:]):
+            for left, right in itertools.pairwise(known):
                 if right - left - 1 <= max(1, recipe.window // 4):
                     channel[left : right + 1] = np.linspace(channel[left], channel[right], right - left + 1)
         start = 0
