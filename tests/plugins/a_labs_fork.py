@@ -42,18 +42,18 @@ class ReplacesOptimiser(algorithms.ERM):
 
 class MyFish(algorithms.Fish):
     def create_clone(self, device):
-        self.network_inner = networks.WholeFish(
-            self.input_shape, self.num_classes, self.hparams, weights=self.network.state_dict()
-        ).to(device)
-        self.optimizer_inner = torch.optim.Adam(self.network_inner.parameters(), lr=self.hparams["lr"])
-        if self.optimizer_inner_state is not None:
-            self.optimizer_inner.load_state_dict(self.optimizer_inner_state)
+        start = self.network.state_dict()
+        clone = networks.WholeFish(self.input_shape, self.num_classes, self.hparams, weights=start).to(device)
+        self.network_inner, self.optimizer_inner = clone, torch.optim.RMSprop(clone.parameters(), lr=0.005)
+        if moments := self.optimizer_inner_state:
+            self.optimizer_inner.load_state_dict(moments)
 
     def update(self, minibatches, unlabeled=None):
-        self.create_clone(minibatches[0][0].device)
-        for x, y in reversed(minibatches):
-            loss = F.cross_entropy(self.network_inner(x), y)
-            self.optimizer_inner.zero_grad()
+        first_inputs, _ = minibatches[0]
+        self.create_clone(first_inputs.device)
+        for inputs, labels in reversed(minibatches):
+            self.network_inner.zero_grad()
+            loss = F.cross_entropy(self.network_inner(inputs), labels)
             loss.backward()
             self.optimizer_inner.step()
         self.optimizer_inner_state = self.optimizer_inner.state_dict()
