@@ -65,14 +65,11 @@ class Bench:
         ]
 
     def _time(self, package_root: Path, arguments: Sequence[object]) -> Timing:
-        environment = (
-            os.environ
-            | {
-                "PYTHONPATH": str(package_root),
-                "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",  # upstream's jobs call `python`
-                "DOMAINBED_CACHE": str(self.scratch / "cache"),
-            }
+        environment = dict(
+            os.environ, PYTHONPATH=str(package_root), DOMAINBED_CACHE=str(self.scratch / "cache")
         )
+        # Upstream's jobs call `python`.
+        environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         if self.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         command = [sys.executable, *map(str, arguments)]

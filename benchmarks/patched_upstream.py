@@ -46,6 +46,6 @@ datasets.MultipleDomainDataset.N_WORKERS = int(sys.argv.pop(1))
 if "Windows" in sys.argv:
     vars(datasets)["Windows"] = Windows
     vars(networks)["Featurizer"] = sensor_network
-for name in ("resnet18", "resnet50"):
-    setattr(torchvision.models, name, lambda *_, build=getattr(torchvision.models, name), **__: build())
+torchvision.models.resnet18 = lambda **_: torchvision.models.resnet.resnet18()
+torchvision.models.resnet50 = lambda **_: torchvision.models.resnet.resnet50()
 runpy.run_module("domainbed.scripts.train", run_name="__main__")

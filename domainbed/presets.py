@@ -24,7 +24,13 @@ def _mixup_guided(dataset: DatasetTraits) -> HParams:
         raise DomainBedError(
             f"--preset mixup_guided has recipes for sensor data and photographs, and {dataset.name} is neither."
         )
-    return recipe | {"pareto_heads": "weighted", "pareto_anchor": False, "optd_weight": 0.0}
+    recipe |= {
+        "pareto_heads": "weighted",
+        "pareto_anchor": False,
+        "pareto_floor": 0.0,
+        "pareto_smoothing": 0.0,
+    }
+    return recipe | {"pareto_batches": 1, "optd_weight": 0.0, "optd_refresh": False}
 
 
 PRESETS: dict[str, Callable[[DatasetTraits], HParams]] = {
