@@ -1,12 +1,10 @@
 """How many jobs this machine runs at once, and on which GPUs."""
 
-import contextlib
 import itertools
-import math
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
+from domainbed.cores import usable_cores
 from domainbed.errors import DomainBedError, warn
 from domainbed.sweeping.job import PlannedJob
 from domainbed.sweeping.settings import Settings
@@ -37,30 +35,6 @@ def slots_for(devices: set[str], threads: int, settings: Settings, workers: Work
         return [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in turns]
     on_cpus = max(1, usable_cores() // threads)
     return [{} for _ in range(settings.workers or (on_cpus if kind == "cpu" else settings.jobs_per_gpu))]
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    allotted = os.environ.get("SLURM_CPUS_PER_TASK", "")  # not every cluster enforces it
-    if allotted.isdecimal():
-        cores = min(cores, int(allotted))
-    return min([cores, *cgroup_cpu_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
-
-
-def cgroup_cpu_limits(membership: Path, mount: Path) -> Iterator[int]:
-    """The CPU quota, in cores, of each control group that this process is in: a container's, for one."""
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        innermost = Path(group.lstrip("/"))
-        for level in (innermost, *innermost.parents):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                text = " ".join((mount / controllers / level / name).read_text() for name in files)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    yield math.ceil(quota / period)
 
 
 def _gpus_for_multi_gpu(devices: set[str], found: list[str], listed: list[str]) -> list[str]:

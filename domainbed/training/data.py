@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from domainbed.body_units import infer_body_units
+from domainbed.cores import usable_cores
 from domainbed.datasets.environment import ArrayEnvironment, Environment
 from domainbed.errors import DomainBedError
 from domainbed.hparams import HParams
@@ -138,7 +139,7 @@ class _ItemEnvironment(Environment):
     def _read_labels(self, workers: int) -> Tensor:
         """Read every example once, which also finds a corrupt one before training starts."""
         starts: Any = range(0, len(self._dataset), _SCAN_BATCH)
-        workers = min(workers, torch.get_num_threads() - 1, len(starts) // 4)
+        workers = min(workers, usable_cores() - 1, len(starts) // 4)
         chunks = []
         for chunk in DataLoader(starts, collate_fn=self._labels_from, **worker_options(workers)):
             if isinstance(chunk, str):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from domainbed.cores import usable_cores
 from domainbed.hparams import HParams
 from domainbed.randomness import restore_streams, seed_streams, stream_states
 from domainbed.registry import is_built_in
@@ -57,9 +58,7 @@ class Stage:
         self._printer = RecordPrinter()
         # On a CPU the model's own threads already use the run's cores.
         self._workers = (
-            0
-            if run.device.type == "cpu"
-            else min(run.data.attribute("N_WORKERS", 0), torch.get_num_threads())
+            0 if run.device.type == "cpu" else min(run.data.attribute("N_WORKERS", 0), usable_cores())
         )
         self._contiguous = not is_built_in(run.algorithm_class)
         self._ready_algorithm()

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from domainbed import command_launchers
+from domainbed.cores import cgroup_cpu_limits
 from domainbed.errors import DomainBedError
 from domainbed.sweeping import slots
 from domainbed.sweeping.settings import Settings
@@ -93,4 +94,4 @@ def test_cgroup_limits(tmp_path, membership, files, limits):
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert list(slots.cgroup_cpu_limits(tmp_path / "membership", tmp_path)) == limits
+    assert list(cgroup_cpu_limits(tmp_path / "membership", tmp_path)) == limits

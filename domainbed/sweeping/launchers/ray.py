@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from domainbed.cores import usable_cores
 from domainbed.errors import DomainBedError, import_extra, note
 from domainbed.sweeping.claims import Claim
 from domainbed.sweeping.environment import variables_set
@@ -18,7 +19,7 @@ from domainbed.sweeping.launchers.base import Launcher
 from domainbed.sweeping.pool import Pool, fail_unless_finished
 from domainbed.sweeping.progress import Progress
 from domainbed.sweeping.settings import Settings
-from domainbed.sweeping.slots import threads_of, usable_cores
+from domainbed.sweeping.slots import threads_of
 from domainbed.sweeping.status import count_of
 from domainbed.sweeping.workers.client import Workers, can_be_warm
 
