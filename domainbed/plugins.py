@@ -76,8 +76,10 @@ def _load(plugin: str) -> ModuleType:
     try:
         module = _import_file(Path(plugin).resolve()) if is_file(plugin) else _import_module(plugin)
     except Exception as error:
+        in_package = "relative import" in str(error)
+        hint = ". Name a package's module with dots, as in `package.module`." if in_package else ""
         raise DomainBedError(
-            f"plugin {plugin} cannot be imported{_line_of(error)}: {type(error).__name__}: {error}"
+            f"plugin {plugin} cannot be imported{_line_of(error)}: {type(error).__name__}: {error}{hint}"
         ) from error
     _loaded[public_module_name(module.__name__)] = module
     return module

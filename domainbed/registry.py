@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from domainbed import plugins
-from domainbed.errors import DomainBedError, UnknownNameError, suggestion
+from domainbed.errors import DomainBedError, UnknownNameError, suggestion, warn_once
 
 
 def is_built_in(cls: type) -> bool:
@@ -46,7 +46,9 @@ class Registry:
         found = self._plugin_classes()
         plain = [cls.__name__ for cls in found.values()]
         return {
-            qualified if cls.__name__ in self._built_in or plain.count(cls.__name__) > 1 else cls.__name__: cls
+            qualified
+            if cls.__name__ in self._built_in or plain.count(cls.__name__) > 1
+            else cls.__name__: cls
             for qualified, cls in found.items()
         }
 
@@ -66,6 +68,14 @@ class Registry:
             f"unknown {self._kind} {name!r}.{suggestion(name, [*offered, *self.plugins()])} "
             "`domainbed list` shows what there is; pass --plugins FILE for your own."
         )
+
+    def warn_if_shadowed(self, name: str) -> None:
+        """A lab that edited its copy of a built-in class must not get ours unawares."""
+        theirs = [qualified for qualified, cls in self._plugin_classes().items() if cls.__name__ == name]
+        if theirs and name in self._built_in:
+            warn_once(
+                f"using the built-in {self._kind} {name}; the plugin's is called {' or '.join(theirs)}."
+            )
 
     def _plugin_classes(self) -> dict[str, type]:
         unregistered = {qualified_name(cls): cls for cls in plugins.defined_classes() if self._fits(cls)}

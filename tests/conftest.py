@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from domainbed.errors import warn_once
 from tests.support import SHARED
 
 # Test workers already fill the cores, and bit-for-bit comparisons need one thread count throughout.
@@ -15,6 +16,11 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def warnings_not_yet_given():
+    warn_once.cache_clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

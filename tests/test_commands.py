@@ -51,7 +51,7 @@ def test_list_shows_hyperparameters_of_built_ins_and_plugins(capsys):
     for line in (
         "irm_lambda = 100.0; searched: 10^U(-1, 5)",
         "nan_at = -1",
-        "0 ann, 1 bo, 2 cy",
+        "0=ann, 1=bo, 2=cy",
         "sensors, simulated",
     ):
         assert line in printed

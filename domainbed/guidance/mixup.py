@@ -52,7 +52,7 @@ class MixupSet:
     def batches(self, pool: Pool, size: int) -> Iterator[MixedBatch]:
         """The whole set, in batches of at least `size` if it has that many: BatchNorm needs no stragglers."""
         for rows in torch.arange(len(self)).tensor_split(max(1, len(self) // size)):
-            yield self.batch(pool, rows)
+            yield self.batch(pool, rows[self.second[rows].argsort()])  # a pool serves its own order fastest
 
 
 def optd(pool: Pool, size: int, alpha: float, seed: int) -> MixupSet:

@@ -2,12 +2,11 @@
 
 import shlex
 import sys
+from pathlib import Path
 
 from domainbed.errors import note
 from domainbed.scripts import collect_results, sweep
 from domainbed.scripts._command import Argv, Parser, command
-
-_ALGORITHMS = ("ERM", "CORAL", "DANN_GRL", "ParetoERM", "ParetoDANN", "ParetoCORAL", "ADS", "ParetoADS")
 
 
 @command
@@ -15,17 +14,8 @@ def main(argv: Argv) -> int:
     parser = Parser("demo", f"{__doc__} Other flags are passed on to `domainbed sweep launch`.")
     parser.add_argument("--output_dir", default="demo_output", help="the sweep's folder (demo_output)")
     args, others = parser.parse_known_args(argv)
-    launch = ["launch", "--datasets", "SimulatedWearable", "--algorithms", *_ALGORITHMS, "--single_test_envs"]
-    launch += [
-        "--n_hparams",
-        "1",
-        "--n_trials",
-        "1",
-        "--output_dir",
-        args.output_dir,
-        "--skip_confirmation",
-        *others,
-    ]
+    # In a file, so that the user's flags override it as they do any sweep file.
+    launch = ["launch", str(Path(__file__).with_name("demo.toml")), "--output_dir", args.output_dir, *others]
     collect = [
         "--input_dir",
         args.output_dir,

@@ -74,7 +74,7 @@ def _datasets(data_dir: str | None) -> Entries:
         if environments := getattr(cls, "ENVIRONMENTS", None):
             traits = dataset_traits(name, cls)
             kind = traits.family + (", simulated" if getattr(cls, "SIMULATED", False) else "")
-            domains = ", ".join(f"{index} {domain}" for index, domain in enumerate(environments))
+            domains = ", ".join(f"{index}={domain}" for index, domain in enumerate(environments))
             entries[name] = [
                 f"{kind}; {domains}",
                 *_hparam_lines(traits.hparams, COMMON | FAMILIES[traits.family]),

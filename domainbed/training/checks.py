@@ -11,9 +11,10 @@ from domainbed.devices import pick_device
 from domainbed.errors import DomainBedError, warn_once
 from domainbed.hparams import HParams
 from domainbed.plugins import load_plugins
+from domainbed.registry import is_built_in
 from domainbed.training.config import TrainConfig, check_test_envs
 from domainbed.training.data import load_data
-from domainbed.training.hyperparameters import resolve_hparams
+from domainbed.training.hyperparameters import explaining_missing_hparams, resolve_hparams
 from domainbed.training.splits import make_splits
 
 
@@ -33,6 +34,12 @@ def check_config(config: TrainConfig) -> Resolved:
     plugins = load_plugins(config.plugins)
     algorithm = algorithms.get_algorithm_class(config.algorithm)
     dataset = datasets.find_dataset(config.dataset, config.data_dir)
+    algorithms.base.REGISTRY.warn_if_shadowed(config.algorithm)
+    datasets.base.REGISTRY.warn_if_shadowed(config.dataset)
+    if config.task == "domain_adaptation" and is_built_in(algorithm):
+        warn_once(
+            f"{config.algorithm} ignores the unlabelled target batches, as every built-in algorithm does."
+        )
     for method in ("update", "predict"):
         if getattr(algorithm, method, None) in (None, getattr(algorithms.Algorithm, method)):
             raise DomainBedError(f"{config.algorithm} cannot be trained: it does not define `{method}`.")
@@ -56,9 +63,10 @@ def check_data(config: TrainConfig) -> None:
     """Build the dataset, its splits and the algorithm once, on the CPU."""
     resolved = check_config(config)
     hparams = dict(resolved.hparams)
-    data = load_data(config, resolved.dataset_class, hparams)
-    splits = make_splits(data, config, torch.device("cpu"))
-    resolved.algorithm_class(data.input_shape, data.num_classes, len(splits.training), hparams)
+    with explaining_missing_hparams():
+        data = load_data(config, resolved.dataset_class, hparams)
+        splits = make_splits(data, config, torch.device("cpu"))
+        resolved.algorithm_class(data.input_shape, data.num_classes, len(splits.training), hparams)
 
 
 def check_device(config: TrainConfig) -> None:

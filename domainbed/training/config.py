@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from domainbed import catalog
 from domainbed.errors import DomainBedError
+from domainbed.registry import is_built_in, qualified_name
 
 CHOICES = {
     "task": ("domain_generalization", "domain_adaptation"),
@@ -64,13 +66,12 @@ class TrainConfig:
     plugins: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        self.data_dir = None if self.data_dir is None else os.fspath(self.data_dir)
-        self.output_dir = os.fspath(self.output_dir)
-        plugins = [self.plugins] if isinstance(self.plugins, str | os.PathLike) else self.plugins
-        self.plugins = [os.fspath(plugin) for plugin in plugins]
-        self.test_envs = [self.test_envs] if isinstance(self.test_envs, int) else list(self.test_envs)
+        for field in dataclasses.fields(self):
+            setattr(self, field.name, _as_flag_value(getattr(self, field.name)))
+        self.plugins = [self.plugins] if isinstance(self.plugins, str) else self.plugins
+        self.test_envs = [self.test_envs] if isinstance(self.test_envs, int) else self.test_envs
         if isinstance(self.hparams, Mapping):
-            self.hparams = json.dumps(dict(self.hparams), sort_keys=True)
+            self.hparams = json.dumps(self.hparams, sort_keys=True, default=str)
         parse_hparams(self.hparams)
         self._check_values()
 
@@ -81,6 +82,8 @@ class TrainConfig:
     def _check_values(self) -> None:
         for name, options in CHOICES.items():
             self._require(name, getattr(self, name) in options, f"one of {', '.join(options)}")
+        for name in ("dataset", "algorithm"):
+            self._require(name, isinstance(getattr(self, name), str), "a name")
         for name in ("hparams_seed", "trial_seed"):
             self._require(name, type(getattr(self, name)) is int, "a whole number")
         self._require("seed", type(self.seed) is int and 0 <= self.seed < 2**32, "from 0 to 2^32 - 1")
@@ -96,7 +99,9 @@ class TrainConfig:
         self._require("vald_alpha", isinstance(alpha, int | float) and 0 < alpha < float("inf"), "above 0")
         known_device = re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(self.device)) is not None
         self._require("device", known_device, "auto, cpu, mps, cuda or cuda:N")
-        numbers = all(type(env) is int and env >= 0 for env in self.test_envs)
+        numbers = isinstance(self.test_envs, list) and all(
+            type(env) is int and env >= 0 for env in self.test_envs
+        )
         self._require("test_envs", numbers, "environment numbers, counted from 0")
         self._require("test_envs", len(set(self.test_envs)) == len(self.test_envs), "without repeats")
         if self.task == "domain_adaptation" and not (self.uda_holdout_fraction and self.test_envs):
@@ -108,6 +113,20 @@ class TrainConfig:
     def _require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
             raise DomainBedError(f"--{name} must be {wanted}, not {getattr(self, name)!r}.")
+
+
+def _as_flag_value(value: Any) -> Any:
+    """What a flag would hold for the paths, classes and NumPy values that Python callers pass."""
+    if isinstance(value, type):
+        is_namesake = value.__name__ in (*catalog.ALGORITHMS, *catalog.DATASETS) and not is_built_in(value)
+        return qualified_name(value) if is_namesake else value.__name__
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {key: _as_flag_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_as_flag_value(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def parse_hparams(text: str | None) -> dict[str, Any]:

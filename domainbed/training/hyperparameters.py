@@ -1,6 +1,12 @@
 """A run's hyperparameters: defaults or draws, then the preset, then the user's values, checked."""
 
-from domainbed.errors import suggestion, warn_once
+import contextlib
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from domainbed.errors import DomainBedError, suggestion, warn_once
 from domainbed.hparams import HParams
 from domainbed.hparams_registry import dataset_traits, declared_hparams
 from domainbed.presets import preset_values
@@ -19,9 +25,14 @@ def resolve_hparams(config: TrainConfig, algorithm: type, dataset: type) -> HPar
     seed = seed_hash(config.hparams_seed, trial) if config.hparams_seed else None
     values = {name: hparam.value(name, seed) for name, hparam in declared.items()}
     if config.preset is not None:
-        values |= {
+        preset = {
             name: value for name, value in preset_values(config.preset, traits).items() if name in declared
         }
+        values |= preset
+        if seed is not None and (pinned := [name for name in preset if declared[name].draw is not None]):
+            warn_once(
+                f"--preset {config.preset} fixes {', '.join(pinned)}, which the random search would draw."
+            )
     for name, value in parse_hparams(config.hparams).items():
         if name in declared:
             values[name] = declared[name].checked(name, value)
@@ -30,5 +41,23 @@ def resolve_hparams(config: TrainConfig, algorithm: type, dataset: type) -> HPar
         values[name] = value
         hint = f" Did you mean {_ALIASES[name]}?" if name in _ALIASES else suggestion(name, declared)
         warn_once(f"{config.algorithm} on {config.dataset} declares no hyperparameter {name!r}.{hint}")
+    if values["backbone"] and traits.family in ("sensors", "tables"):
+        warn_once(f"the hyperparameter backbone is for images, and {config.dataset} does not use it.")
     drop_fractions(values["lr_drop_at"])
     return values
+
+
+@contextlib.contextmanager
+def explaining_missing_hparams() -> Iterator[None]:
+    """A fork's keys used to live in DomainBed's registry. Say so when its code fails to find one."""
+    try:
+        yield
+    except KeyError as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        key = error.args[0] if error.args else None
+        if not re.search(rf"hparams\[.{re.escape(str(key))}.\]", frame.line or ""):
+            raise
+        raise DomainBedError(
+            f"{Path(frame.filename).name}, line {frame.lineno}, reads the hyperparameter {key!r}, which is not set. "
+            "Declare it in the class's HPARAMS, or give it in --hparams."
+        ) from error

@@ -96,6 +96,12 @@ def print_selected(folder: RunFolder) -> None:
     print(f"\nCheckpoints of {manifest['args']['algorithm']} on {name}, chosen without the target.")
     print("Accuracy in %: on a source's held-out split, and on a target's *in* split.")
     _print_aligned(rows)
+    if last := [record for record in folder.records() if "fd_env0_in_acc" in record][-1:]:
+        names = [about["name"] for about in dataset["environments"]]
+        accuracies = ", ".join(f"{names[env]} {100 * last[0][f'fd_env{env}_in_acc']:.1f}" for env in tests)
+        print(
+            f"Those are the first stage's. The result is the second stage's last step, model.pkl: {accuracies}"
+        )
 
 
 def _print_aligned(rows: Sequence[Sequence[str]]) -> None:

@@ -150,12 +150,13 @@ class Stage:
         record = {
             "step": step,
             "epoch": step / (smallest / run.hparams["batch_size"]),
-            **means,
             **figures,
             "mem_gb": numerics.peak_memory_gb(run.device),
             "hparams": plain(run.hparams),
             "args": self._config.as_args(),
         }
+        # An algorithm that returns its own `step` must not move the checkpoint.
+        record |= {f"update_{key}" if key in record else key: mean for key, mean in means.items()}
         if not progress.stage:
             update_selected(progress, record, measured.confusion, saving=not self._config.skip_model_save)
         progress.unpublished, progress.owes_checkpoint, progress.averages = record, False, Averages()

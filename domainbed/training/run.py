@@ -10,13 +10,14 @@ import torch
 
 from domainbed import atomic
 from domainbed.devices import pick_device
-from domainbed.errors import DomainBedError, note, warn
+from domainbed.errors import DomainBedError, note, suggestion, warn
 from domainbed.runs import folder as files
 from domainbed.runs.folder import RunFolder, RunState
 from domainbed.training import logs, manifest, numerics
 from domainbed.training.checks import Resolved, check_config, check_source_count
 from domainbed.training.config import TrainConfig
 from domainbed.training.data import Data, load_data
+from domainbed.training.hyperparameters import explaining_missing_hparams
 from domainbed.training.loop import Diverged, Run, Stage
 from domainbed.training.progress import Progress, ProgressFile
 from domainbed.training.publishing import Publisher
@@ -34,6 +35,10 @@ def train(config: TrainConfig | None = None, *, stop_after: int | None = None, *
     `flags` are the command's, and override `config`. An unfinished folder is resumed, and a finished one
     is left as it is. With `stop_after`, the run saves and raises after that many steps, as on SIGTERM.
     """
+    known = [field.name for field in dataclasses.fields(TrainConfig)]
+    for name in flags.keys() - known:
+        hint = suggestion(name, known) or f" Hyperparameters go in hparams={{{name!r}: ...}}."
+        raise DomainBedError(f"train has no argument {name!r}.{hint}")
     return execute(dataclasses.replace(config or TrainConfig(), **flags), Schedule, stop_after)
 
 
@@ -167,7 +172,8 @@ def _keep_on_device(data: Data, device: torch.device) -> None:
 @contextlib.contextmanager
 def _recording_failure(folder: RunFolder) -> Iterator[None]:
     try:
-        yield
+        with explaining_missing_hparams():
+            yield
     except Interrupted:
         raise
     except Exception as error:

@@ -156,4 +156,7 @@ class SplitPool:
         ])  # fmt: skip
         if torch.equal(order, torch.arange(len(order))):
             return grouped
-        return grouped[to_device(order.argsort(), grouped.device)]
+        # Rows are copied as whole blocks only in the order that they have in memory.
+        channel = 1 if grouped.is_contiguous() else -1
+        rows = to_device(order.argsort(), grouped.device)
+        return grouped.movedim(1, channel).index_select(0, rows).movedim(channel, 1)

@@ -1,7 +1,10 @@
 import shlex
 
+import numpy as np
 import pytest
 
+import domainbed
+from domainbed.algorithms import ERM
 from domainbed.runs.folder import RunFolder
 from domainbed.scripts import train
 
@@ -85,3 +88,48 @@ def test_upstreams_abbreviations_survive_our_flags(run, tmp_path):
     args = RunFolder(tmp_path / "run").records()[0]["args"]
     assert (args["test_envs"], args["checkpoint_freq"], args["skip_model_save"]) == ([1], 5, True)
     assert not list((tmp_path / "run").glob("*.pkl"))
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (
+            "--preset mixup_guided --hparams_seed 1",
+            "fixes weight_decay, batch_size, lr, which the random search",
+        ),
+        ("--task domain_adaptation --uda_holdout_fraction 0.5", "ERM ignores the unlabelled target batches"),
+        ("""--hparams '{"backbone": "resnet18"}'""", "backbone is for images"),
+    ],
+)
+def test_a_setting_with_no_effect_gets_a_warning(run, flags, message):
+    status, error = run(flags)
+    assert status == 0 and message in error
+
+
+def test_a_forks_namesake_and_undeclared_key_are_explained(run, tmp_path):
+    source = "from domainbed import algorithms\nclass SD(algorithms.ERM):\n"
+    (tmp_path / "lab_sd.py").write_text(source + "    def update(self, *_): return self.hparams['lab_w']")
+    status, error = run(f"--plugins {tmp_path}/lab_sd.py --algorithm lab_sd:SD")
+    assert status == 2 and "lab_sd.py, line 3, reads the hyperparameter 'lab_w'" in error
+    status, error = run(f"--plugins {tmp_path}/lab_sd.py --algorithm SD")
+    assert status == 0 and "the plugin's is called lab_sd:SD" in error
+
+
+def test_python_callers_may_pass_classes_and_numpy_values(tmp_path):
+    class OwnStep(ERM):
+        def update(self, minibatches, unlabeled=None):
+            return {"step": 99}
+
+    flags = {"dataset": "SimulatedWearable", "steps": np.int64(1), "output_dir": tmp_path}
+    run = domainbed.train(
+        algorithm=OwnStep, test_envs=np.array([1]), hparams={"batch_size": np.int64(8)}, **flags
+    )
+    (record,) = run.records()
+    assert (record["args"]["algorithm"], record["args"]["test_envs"], record["hparams"]["batch_size"]) == (
+        "OwnStep",
+        [1],
+        8,
+    )
+    assert (record["step"], record["update_step"]) == (0, 99)
+    with pytest.raises(domainbed.DomainBedError, match="Hyperparameters go in hparams"):
+        domainbed.train(lr=0.1, **flags)
