@@ -35,7 +35,9 @@ class CosineClassifier(nn.Module):
         self.scale = scale
 
     def forward(self, z: Tensor) -> Tensor:
-        return self.scale * F.linear(F.normalize(z, dim=1), F.normalize(self.weight, dim=1))
+        # Dividing the few logits by the features' length is cheaper than dividing the many features.
+        lengths = torch.linalg.vector_norm(z, dim=1, keepdim=True).clamp(min=1e-12)
+        return F.linear(z, F.normalize(self.weight, dim=1)) / lengths * self.scale
 
 
 def meta_gradients(
@@ -75,7 +77,7 @@ class ADS(Algorithm):
         "ads_rounds": HParam(5, at_least=1),
         "ads_split": HParam("adversarial", options=("adversarial", "loss", "random")),
         "ads_balanced": HParam(False),
-        "ads_batch": HParam(1.0, above=0),  # each side's batch, as a share of ERM's
+        "ads_batch": HParam(0.5, above=0),  # each side's batch, as a share of ERM's
         "ads_normalize": HParam(True),
         "ads_second_order": HParam(False),
     }
@@ -133,8 +135,8 @@ class ADS(Algorithm):
 
     def _margin_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         if isinstance(self.classifier, CosineClassifier):
-            is_true_class = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
-            logits = logits - self.classifier.scale * self.hparams["ads_margin"] * is_true_class
+            margin = logits.new_full((len(labels), 1), -self.classifier.scale * self.hparams["ads_margin"])
+            logits = logits.scatter_add(1, labels[:, None], margin)
         return F.cross_entropy(logits, labels, reduction="none")
 
     def _new_split(self, batch_size: int) -> HardestSplit:

@@ -1,12 +1,14 @@
 """A network's per-example losses and their derivatives, without per-example gradients."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from domainbed.devices import to_device
 from domainbed.guidance.hardest_split import Gradient
@@ -15,6 +17,24 @@ from domainbed.guidance.pool import Pool
 Loss = Callable[[Tensor, Tensor], Tensor]  # logits and labels to one loss per example
 
 _KEEP_BYTES = 2**28
+
+
+class _SkipZeroTangent(TorchFunctionMode):
+    """The data has no tangent, and torch would convolve zeros in its place: a third of the first layer's work."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__()
+        self._level = level
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.conv2d and not kwargs and len(args) > 2 and args[2] is None:
+            x, weight, *rest = args
+            weight, tangent = forward_ad.unpack_dual(weight)
+            if tangent is not None and forward_ad.unpack_dual(x).tangent is None:
+                return torch._make_dual(func(x, weight, *rest), func(x, tangent, *rest), self._level)
+        return func(*args, **(kwargs or {}))
 
 
 class NetworkLosses:
@@ -45,6 +65,7 @@ class NetworkLosses:
     @torch.no_grad()
     def losses_and_slopes(self, direction: Gradient) -> tuple[Tensor, Tensor]:
         """One Jacobian-vector product per batch."""
+        losses, slopes = [], []
         # Fused attention kernels have no forward-mode derivative.
         with forward_ad.dual_level() as level, sdpa_kernel(SDPBackend.MATH):
             # `forward_ad.make_dual` would first spend a second scripting rules that only second derivatives use.
@@ -52,12 +73,13 @@ class NetworkLosses:
                 name: torch._make_dual(parameter.detach(), tangent, level)
                 for (name, parameter), tangent in zip(self._parameters.items(), direction)
             }
-            pairs = [
-                forward_ad.unpack_dual(self._loss(functional_call(self._network, duals, (x,)), y))
-                for x, y in self._all_batches()
-            ]
-            losses, slopes = zip(*pairs)
-            return torch.cat(losses), torch.cat(slopes)
+            for x, y in self._all_batches():
+                with _SkipZeroTangent(level):
+                    logits = functional_call(self._network, duals, (x,))
+                loss, slope = forward_ad.unpack_dual(self._loss(logits, y))
+                losses.append(loss)
+                slopes.append(slope)
+        return torch.cat(losses), torch.cat(slopes)
 
     def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         x = self._pool.inputs(self._members[rows])

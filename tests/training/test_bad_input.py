@@ -95,7 +95,7 @@ def test_upstreams_abbreviations_survive_our_flags(run, tmp_path):
     [
         (
             "--preset mixup_guided --hparams_seed 1",
-            "fixes weight_decay, batch_size, lr, which the random search",
+            "fixes weight_decay, lr, which the random search",
         ),
         ("--task domain_adaptation --uda_holdout_fraction 0.5", "ERM ignores the unlabelled target batches"),
         ("""--hparams '{"backbone": "resnet18"}'""", "backbone is for images"),
