@@ -24,6 +24,9 @@ def parse_flags(argv: Argv, description: str | None) -> dict[str, Any]:
     _add_job_flags(parser)
     _add_launch_flags(parser)
     flags = vars(parser.parse(argv))
+    for name in ("datasets", "algorithms", "test_envs", "variants", "plugins"):
+        for word in flags.get(name, ()):
+            _refuse_sweep_file(name, word)
     if flags.pop("seed", 0):
         warn(
             "--seed has no effect, as in DomainBed: a job's seed follows from its trial and its other flags."
@@ -33,6 +36,13 @@ def parse_flags(argv: Argv, description: str | None) -> dict[str, Any]:
     if "slurm" in flags:
         flags["slurm"] = dict(flags["slurm"])
     return flags
+
+
+def _refuse_sweep_file(flag: str, word: str) -> None:
+    if word.endswith(".toml"):
+        raise DomainBedError(
+            f"--{flag} took {word} as one of its values: put the sweep file first, before any flag."
+        )
 
 
 def _add_upstream_flags(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +86,7 @@ def _add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "workers", "jobs at once (one per core, or --jobs_per_gpu per GPU)", type=int)
     add_flag(parser, "jobs_per_gpu", "jobs that share a GPU (1)", type=int)
     add_flag(parser, "retries", "further attempts at a job that crashes or times out (0)", type=int)
-    add_flag(parser, "job_timeout", "stop an attempt after this long: 90, 30m, 2h", type=parse_duration)
+    add_flag(parser, "job_timeout", "stop an attempt after this long: 90, 30m, 2h, none", type=parse_duration)
     add_flag(parser, "skip_data_check", "for data that only the nodes can see", action="store_true")
     add_flag(parser, "jobs_per_task", "jobs in each Slurm task (1)", type=int)
     add_flag(
@@ -90,6 +100,7 @@ def _add_launch_flags(parser: argparse.ArgumentParser) -> None:
 def _slurm_option(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not (key and equals and value):
+        _refuse_sweep_file("slurm", text)
         raise DomainBedError(f"--slurm takes KEY=VALUE, such as partition=gpu, not {text!r}.")
     if value.isdecimal():
         return key, int(value)

@@ -55,10 +55,10 @@ class Definition:
             for name in definition.datasets
             if name in catalog.DATASETS
         }
-        return definition.with_run_options(options)
+        return definition._with_run_options(options)
 
-    def with_run_options(self, options: Mapping[str, Any]) -> "Definition":
-        given = {**self.run, **{name: options[name] for name in RUN_OPTIONS if name in options}}
+    def _with_run_options(self, options: Mapping[str, Any]) -> "Definition":
+        given = {name: options[name] for name in RUN_OPTIONS if name in options}
         test_envs = [0] if self.test_envs is None else self.test_envs
         checked, default = TrainConfig(**given, test_envs=test_envs).as_args(), TrainConfig().as_args()
         run = {

@@ -1,7 +1,9 @@
 """`launch` and `resume`: check, ask, claim the jobs that are free, run them, and say how they ended."""
 
 import dataclasses
+import shlex
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 
 from domainbed import command_launchers
@@ -15,6 +17,7 @@ from domainbed.sweeping.job import PlannedJob
 from domainbed.sweeping.launchers.base import Launcher
 from domainbed.sweeping.launchers.choice import find_launcher
 from domainbed.sweeping.request import Request
+from domainbed.sweeping.settings import ONLY_FOR
 from domainbed.sweeping.spellings import shared_meaning
 from domainbed.sweeping.survey import FINISHED, HANDED_OVER, Hold, Standing, survey
 from domainbed.sweeping.workers.client import Workers
@@ -25,6 +28,7 @@ Confirm = Callable[[], bool]
 def launch(request: Request, workers: Workers, *, resume: bool, dry_run: bool, confirm: Confirm) -> int:
     sweep = request.sweep
     chosen = find_launcher(request.settings.command_launcher, request.definitions)
+    _check_settings(request, chosen)
     _warn_of_mixed_settings(request)
     standings = survey(sweep, request.definitions, Claims.read(sweep))
     jobs = _free(standings, resume)
@@ -44,6 +48,25 @@ def launch(request: Request, workers: Workers, *, resume: bool, dry_run: bool, c
     if isinstance(chosen, type) and issubclass(chosen, Launcher):
         return _supervise(request, chosen(sweep, request.settings, workers), jobs, resume, confirm)
     return _hand_over(request, chosen, workers, jobs, resume, confirm)
+
+
+def _check_settings(request: Request, chosen: type[Launcher] | CommandLauncher) -> None:
+    """Refuse flags that the launcher would ignore, and show the settings that nobody typed this time."""
+    name = request.settings.command_launcher
+    ours = isinstance(chosen, type) and issubclass(chosen, Launcher)
+    ignored = {setting for setting, reader in ONLY_FOR.items() if reader != name or not ours}
+    for setting in request.typed:
+        if setting in ignored and ONLY_FOR[setting] == name:
+            raise DomainBedError(f"--{setting} does not reach your own {name} launcher: leave it out.")
+        if setting in ignored:
+            raise DomainBedError(
+                f"the {name} launcher would ignore --{setting}: "
+                f"give --command_launcher {ONLY_FOR[setting]}, or leave it out."
+            )
+    if flags := [
+        request.settings.as_flag(setting) for setting in request.inherited if setting not in ignored
+    ]:
+        note(f"As in the last launch: {' '.join(flags)}")
 
 
 def _supervise(
@@ -90,13 +113,29 @@ def _hand_over(
             job.folder.path.mkdir(parents=True, exist_ok=True)
             if job.folder.file_names():
                 (job.folder.path / HANDED_OVER).touch()
-    if jobs:
+    try:
         with variables_set(ONE_THREAD):
-            launcher([job.command for job in jobs])
+            if jobs:
+                launcher([job.command for job in jobs])
+    except Exception as error:
+        if launcher is command_launchers.dummy_launcher:  # it fails only when its output is closed
+            raise
+        note(_crash_message(request, error))
+        return 1
     # It may only have queued them, so nothing but a new failure is known to be wrong.
     ended = [each.job for each in survey(request.sweep, request.definitions, Claims()) if each.hold is None]
     given = {job.name for job in jobs}
     return _verdict([job for job in ended if job.name in given], (*FINISHED, RunState.WAITING))
+
+
+def _crash_message(request: Request, error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__, limit=2)[-1]  # the launcher's own, below ours
+    return (
+        f"error: the {request.settings.command_launcher} launcher crashed at {frame.filename}:{frame.lineno} "
+        f"({type(error).__name__}: {' '.join(str(error).split())}). Some or all of the jobs may not be queued, "
+        "and `launch` will not send them again: once none is in the queue, "
+        f"`domainbed sweep resume --output_dir {shlex.quote(request.sweep.as_typed)}` does."
+    )
 
 
 def _is_free(standing: Standing, resume: bool) -> bool:

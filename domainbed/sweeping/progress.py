@@ -28,7 +28,7 @@ class Progress:
             self._failed += 1
             if (error := job.folder.failure()) not in self._errors:
                 self._errors.add(error)
-                tqdm.write(f"{job} failed with {error}", file=sys.stderr)
+                tqdm.write(f"{job} failed: {error}", file=sys.stderr)
         failures = f"{self._failed} failed" if self._failed else ""
         now = time.monotonic()
         if self._bar is not None:

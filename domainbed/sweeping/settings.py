@@ -2,11 +2,15 @@
 
 import dataclasses
 import math
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from domainbed.errors import DomainBedError
+
+# The settings that only one launcher reads, and its name.
+ONLY_FOR = {"slurm": "slurm", "jobs_per_task": "slurm", "detach": "slurm", "ray_address": "ray"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +37,26 @@ class Settings:
         given["slurm"] = {**self.slurm, **options.get("slurm", {})}
         return dataclasses.replace(self, **given)
 
+    def not_default(self) -> list[str]:
+        default = Settings()
+        return [name for name in SETTINGS if getattr(self, name) != getattr(default, name)]
+
+    def as_flag(self, name: str) -> str:
+        value = getattr(self, name)
+        if name == "slurm":
+            return shlex.join(["--slurm", *(f"{key}={item}" for key, item in value.items())])
+        if name == "job_timeout":
+            return f"--job_timeout {value:g}s"
+        return f"--{name}" if value is True else f"--{name} {value}"
+
 
 SETTINGS = tuple(setting.name for setting in dataclasses.fields(Settings))
 
 
-def parse_duration(text: str) -> float:
-    """Seconds, from `90`, `90s`, `30m`, `2h` or `1d`."""
+def parse_duration(text: str) -> float | None:
+    """Seconds, from `90`, `90s`, `30m`, `2h` or `1d`. `none` is no limit."""
+    if text.lower() == "none":
+        return None
     units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
     number, unit = (text[:-1], units[text[-1]]) if text[-1:] in units else (text, 1)
     try:
@@ -46,5 +64,7 @@ def parse_duration(text: str) -> float:
     except ValueError:
         seconds = math.nan
     if not 0 < seconds < math.inf:
-        raise DomainBedError(f"--job_timeout must be a time above 0, such as 90, 30m or 2h, not {text!r}.")
+        raise DomainBedError(
+            f"--job_timeout must be `none` or a time above 0, such as 90, 30m or 2h, not {text!r}."
+        )
     return seconds

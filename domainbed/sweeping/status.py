@@ -52,7 +52,7 @@ def trouble_lines(runs: Mapping[str, tuple[RunFolder, RunState]]) -> list[str]:
     groups: dict[str, list[str]] = {}
     for description, (folder, state) in runs.items():
         if state is RunState.FAILED:
-            groups.setdefault(f"failed with {folder.failure()}", []).append(description)
+            groups.setdefault(f"failed: {folder.failure()}", []).append(description)
         elif state is RunState.DIVERGED:
             groups.setdefault("diverged; earlier checkpoints still count", []).append(description)
     lines = []

@@ -1,6 +1,7 @@
 """Sweep files: TOML whose keys are the flags of `domainbed sweep`, with optional [[variant]] overlays."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -46,10 +47,14 @@ class SweepFile:
 
 def read_sweep_file(name: str) -> SweepFile:
     path = Path(name)
+    if path.is_dir():
+        raise DomainBedError(f"{name} is a folder, not a sweep file: write --output_dir {name}.")
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         if table.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise DomainBedError("it is for a newer domainbed: upgrade the package.")
+        if "variants" in table:
+            raise DomainBedError("unknown key 'variants'. Write each one under [[variant]], without the s.")
         variants = _variants(table.pop("variant", []), path.parent)
         allowed = (*GRID_OPTIONS, *RUN_OPTIONS, *SETTINGS, "output_dir", "skip_confirmation")
         return SweepFile(_checked(table, allowed, path.parent), variants)
@@ -97,8 +102,10 @@ def _checked(table: Mapping[str, Any], allowed: tuple[str, ...], folder: Path) -
                 "Keys are the flags of `domainbed sweep`; hyperparameters go under [hparams]."
             )
     options = {key: _value(key, value) for key, value in table.items()}
+    for key in options.keys() & {"output_dir", "data_dir"}:
+        options[key] = os.path.expanduser(options[key])
     if "plugins" in options:
-        beside = {name: folder / name for name in options["plugins"]}
+        beside = {name: folder / name for name in map(os.path.expanduser, options["plugins"])}
         options["plugins"] = [str(path) if path.is_file() else name for name, path in beside.items()]
     return options
 

@@ -49,7 +49,7 @@ def test_failures_are_named_and_grouped_and_divergence_is_not_retried(sweep):
     status = sweep("status", "--output_dir", "out").out
     assert status.startswith("9 jobs: 3 done, 0 running, 0 interrupted, 3 failed, 3 diverged, 0 waiting.\n")
     for report in (result.err, status):
-        listed = report.partition("3 jobs failed with ValueError: no such tensor\n")[2].splitlines()[:3]
+        listed = report.partition("3 jobs failed: ValueError: no such tensor\n")[2].splitlines()[:3]
         assert {line.split()[0] for line in listed} == {run.path.name for run in runs() if run.failure()}
     assert "About to launch 3 jobs." in sweep("resume", "--output_dir", "out", "--skip_confirmation").out
 
@@ -65,7 +65,7 @@ def test_a_killed_job_is_retried_as_often_as_asked(sweep, retries, state):
 
 def test_a_hanging_job_times_out(sweep):
     result = sweep("launch", *toy_flags("Hanging", **ONE_JOB), "--job_timeout", "1s")
-    assert result.code == 1 and "timed out after 1 s" in result.err and states() == ["failed"]
+    assert result.code == 1 and "failed: timed out after 1 s" in result.err and states() == ["failed"]
 
 
 @pytest.mark.parametrize(("typed", "code", "launched"), [("y\n", 0, 1), ("n\n", 0, 0), ("", 2, 0)])

@@ -61,7 +61,8 @@ class SlurmLauncher(Launcher):
         numbers = [self._submit(name, array) for name, array in arrays.items()]
         claim.release()
         note(
-            f"Submitted {count_of(len(jobs))} in {len(tasks)} Slurm tasks, with logs in {self.sweep.path / LOGS}. "
+            f"Submitted {count_of(len(jobs))} in {len(tasks)} Slurm task{'s' * (len(tasks) > 1)}, "
+            f"with logs in {self.sweep.path / LOGS}. "
             f"They go on without this command; `scancel {' '.join(numbers)}` stops them."
         )
         if self.settings.detach:
