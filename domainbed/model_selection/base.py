@@ -12,7 +12,10 @@ from domainbed.registry import Registry, is_built_in, qualified_name
 Record = dict[str, Any]
 Accuracies = dict[str, float]  # val_acc and test_acc
 
-REGISTRY = Registry("selection method", fits=lambda cls: False)
+REGISTRY = Registry(
+    "selection method",
+    fits=lambda cls: isinstance(getattr(cls, "name", None), str) and hasattr(cls, "run_acc"),
+)
 BUILT_IN_KEYS = ("iid", "leave_one_out", "oracle", "mixup", "adversarial", "mixup_adversarial", "auto_lr")
 
 
@@ -102,7 +105,7 @@ def first_best(candidates: Iterable[Accuracies | None]) -> Accuracies | None:
 def _free_key(cls: type) -> str:
     """A plugin's key. It names a model file, and never takes the place of another method's."""
     others = (other for other in REGISTRY.plugins().values() if qualified_name(other) != qualified_name(cls))
-    taken = {*BUILT_IN_KEYS, *(vars(other)["KEY"] for other in others)}
+    taken = {*BUILT_IN_KEYS, *(vars(other).get("KEY") for other in others)}
     wishes = (vars(cls).get("KEY", ""), cls.__name__)
     usable = (key for key in wishes if re.fullmatch(r"[\w.-]+", key) and key not in taken)
     return next(usable, qualified_name(cls).replace(":", "."))

@@ -1,6 +1,6 @@
 """The registered selection methods."""
 
-from typing import cast
+import functools
 
 from domainbed.errors import UnknownNameError, suggestion
 from domainbed.model_selection import accuracy, scores
@@ -21,7 +21,12 @@ _HOOKS = ("checkpoint_score", "_step_acc", "run_acc", "hparams_accs", "sweep_acc
 
 def selection_methods() -> list[Method]:
     """The methods that get tables, in the tables' order: the built-in ones, then plugins'."""
-    plugins = (cast(Method, cls) for cls in REGISTRY.plugins().values())
+    # A fork's whole model_selection.py also holds copies of the built-in methods.
+    plugins = (
+        _as_method(cls)
+        for cls in REGISTRY.plugins().values()
+        if issubclass(cls, SelectionMethod) or not REGISTRY.built_in(cls.__name__)
+    )
     return [*_BUILT_IN, *(cls for cls in plugins if _deciding_hook(cls))]
 
 
@@ -37,12 +42,23 @@ def get_selection_method(key: str) -> Method:
     if key in keys:
         return methods[keys.index(key)]
     try:
-        return cast(Method, REGISTRY.get(key))
+        return _as_method(REGISTRY.get(key))
     except UnknownNameError:
         raise UnknownNameError(
             f"unknown selection method {key!r}.{suggestion(key, keys)} There are {', '.join(keys)}; "
             "pass --plugins FILE for your own."
         ) from None
+
+
+@functools.cache
+def _as_method(cls: type) -> Method:
+    """A class that has a base of its own gets ours beneath it, for whatever it does not define."""
+    if issubclass(cls, SelectionMethod):
+        return cls
+    auto_lr = accuracy.IIDAutoLRAccuracySelectionMethod
+    base = auto_lr if any(parent.__name__ == auto_lr.__name__ for parent in cls.__mro__) else SelectionMethod
+    own = {key: vars(cls)[key] for key in ("__module__", "__doc__", "name", "KEY") if key in vars(cls)}
+    return type(cls.__name__, (cls, base), own, register=False)
 
 
 def _deciding_hook(method: Method) -> str | None:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from domainbed import catalog
 from domainbed.errors import DomainBedError
 from domainbed.model_selection import checkpoint_methods, get_selection_method, selection_methods
+from domainbed.model_selection.base import REGISTRY
 from domainbed.model_selection.lookup import Method
+from domainbed.registry import is_built_in
 from domainbed.results.contest import Choice, Contest, RunRecords, Target, contests
 from domainbed.results.sweep import FINISHED, Dataset, Run, Sweep, in_table_order
 
@@ -28,7 +30,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.test_split not in TEST_SPLITS:
             raise DomainBedError(f"--test_split must be in or all, not {self.test_split!r}.")
-        self.methods()
+        for method in filter(is_built_in, self.methods()):
+            REGISTRY.warn_if_shadowed(method.__name__)
 
     def methods(self) -> list[Method]:
         if not self.selection:

@@ -73,4 +73,5 @@ def _narrowed(runs: list[Run], kind: str, wanted: Any, values: Callable[[Run], S
         {str(value) for run in runs for value in values(run)}, key=lambda text: (len(text), text)
     )
     hint = suggestion(wanted, present) if isinstance(wanted, str) else ""
-    raise DomainBedError(f"no run with records has {kind} {wanted}; there are {', '.join(present)}.{hint}")
+    others = f"{kind}{'s' * (len(present) > 1)} {', '.join(present)}"
+    raise DomainBedError(f"no run with records has {kind} {wanted}, only {others}.{hint}")

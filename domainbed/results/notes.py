@@ -9,7 +9,7 @@ from domainbed.results.contest import has_second_stage
 from domainbed.results.escaping import printable
 from domainbed.results.gaps import explain_gaps
 from domainbed.results.sweep import Run, Sweep
-from domainbed.runs.folder import RunFolder, RunState
+from domainbed.runs.folder import RunState
 
 _NAMED_PER_STATE = 100
 
@@ -46,19 +46,19 @@ def _troubled_runs(sweep: Sweep, complete_only: bool) -> Iterator[str]:
     ]
     for state, runs in by_state.items():
         for entry in runs[:_NAMED_PER_STATE]:
-            yield _describe(entry, state, complete_only)
+            yield _describe(sweep, entry, state, complete_only)
         if len(runs) > _NAMED_PER_STATE:
             yield f"{len(runs) - _NAMED_PER_STATE} more runs are {state}; see `domainbed sweep status`."
 
 
-def _describe(run: Run | Path, state: RunState, complete_only: bool) -> str:
+def _describe(sweep: Sweep, run: Run | Path, state: RunState, complete_only: bool) -> str:
     folder = run if isinstance(run, Path) else run.folder
     what = {
         RunState.DONE: "is marked done",
         RunState.DIVERGED: "diverged",
         RunState.RUNNING: "is unfinished (still running)",
         RunState.INTERRUPTED: "is unfinished",
-        RunState.FAILED: f"failed ({RunFolder(folder).failure()})",
+        RunState.FAILED: f"failed ({sweep.failure(folder)})",
     }[state]
     if isinstance(run, Path):
         return f"{folder} {what}, with no records."

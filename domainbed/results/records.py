@@ -54,14 +54,15 @@ def read_records(folder: Path) -> tuple[list[Record], list[str]]:
 
 
 def sample_records(folder: Path) -> list[Record]:
-    """A record for each distinct `args` in a folder. With one, as is usual, only one line is parsed."""
+    """The last record of each distinct `args` in a folder. With one, as is usual, only one line is parsed."""
     try:
         data = (folder / RECORDS).read_bytes()
     except OSError:
         return []
-    first = _parse(data.partition(b"\n")[0])
-    if first and data.count(_as_written("args", first)) == data.rstrip().count(b"\n") + 1:
-        return [first]
+    data = data.rstrip()
+    last = _parse(data.rpartition(b"\n")[2])
+    if last and data.count(_as_written("args", last)) == data.count(b"\n") + 1:
+        return [last]
     return list({repr(record["args"]): record for _, record in _parse_lines(data) if record}.values())
 
 

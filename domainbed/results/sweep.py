@@ -11,8 +11,9 @@ from typing import Any
 from domainbed import catalog
 from domainbed.errors import DomainBedError
 from domainbed.model_selection.base import Record, environments
+from domainbed.results import damage
 from domainbed.results.records import read_records, run_folders, sample_records
-from domainbed.runs.folder import RECORDS, RunFolder, RunState
+from domainbed.runs.folder import FAILURE, MANIFEST, RECORDS, SELECTED, RunFolder, RunState
 
 FINISHED = (RunState.DONE, RunState.DIVERGED)
 
@@ -49,7 +50,7 @@ class Dataset:
 class Setup:
     """What a run was made with. Runs that agree share one instance."""
 
-    version: str
+    version: str | None
     torch: str | None
     data: str | None
     plugins: tuple[tuple[str, str], ...]
@@ -114,18 +115,43 @@ class Sweep:
             problems.append(
                 f"{run.folder / RECORDS} repeats steps, as a rerun appended to it would; all count."
             )
-        self.problems.update(dict.fromkeys(problems))
+        records, not_finite = damage.with_finite_tests(run.folder, records, run.test_envs)
+        self.problems.update(dict.fromkeys([*problems, *not_finite]))
         return records
 
+    def selected(self, folder: Path) -> dict[str, dict[str, Any]]:
+        """A run's `RunFolder.selected()`, or nothing if that file is damaged."""
+        with damage.tolerated(folder / SELECTED, self.problems):
+            return {key: {**best} for key, best in RunFolder(folder).selected().items()}
+        return {}
+
+    def failure(self, folder: Path) -> str | None:
+        with damage.tolerated(folder / FAILURE, {}):
+            return RunFolder(folder).failure()
+        return f"its {FAILURE} is damaged"
+
+    def _manifest(self, folder: RunFolder) -> Mapping[str, Any]:
+        with damage.tolerated(folder.path / MANIFEST, self.problems):
+            if (manifest := folder.manifest()) is None:
+                return {}
+            # Valid JSON of the wrong shape fails here.
+            _setup(manifest["args"], manifest)
+            _describe(_identity(manifest["args"])[0], 0, manifest.get("dataset") or {})
+            return manifest
+        return {"version": None}  # ours, but nothing else is known
+
     def _add_folder(self, folder: RunFolder) -> None:
-        state, manifest = folder.state(), folder.manifest() or {}
+        state, manifest = folder.state(), self._manifest(folder)
         samples = {_identity(record["args"]): record for record in sample_records(folder.path)}
         for record in samples.values():
-            self._add_run(folder.path, state, record, manifest)
+            short = damage.shortfall(folder.path, record, manifest) if state is RunState.DONE else None
+            if short:
+                self.problems[short] = None
+            self._add_run(folder.path, RunState.INTERRUPTED if short else state, record, manifest)
         if samples:
             return
         self.problems.update(dict.fromkeys(read_records(folder.path)[1]))
-        if manifest:
+        if "args" in manifest:
             self._add_run(folder.path, state, {"args": manifest["args"]}, manifest)
         elif state != RunState.WAITING or re.fullmatch(r"[0-9a-f]{32}", folder.path.name):
             self.unidentified[folder.path] = state
@@ -139,7 +165,11 @@ class Sweep:
         self.runs.append(run)
         count = 1 + max((*run.test_envs, *environments(record), *environments(record, "in")), default=-1)
         known = self.datasets.get(run.dataset)
-        if known is None or len(known.environments) < count or (manifest and not known.class_names):
+        if (
+            known is None
+            or len(known.environments) < count
+            or ("dataset" in manifest and not known.class_names)
+        ):
             described = _describe(run.dataset, count, manifest.get("dataset") or {})
             if known is None or len(described.environments) >= len(known.environments):
                 self.datasets[run.dataset] = described
@@ -148,15 +178,17 @@ class Sweep:
     def _why_empty(self) -> str:
         if self.problems:
             return f"no usable records in {self.path}: {next(iter(self.problems))}"
-        if jobs := len(self.runs) + len(self.unidentified):
+        if self.runs or self.unidentified:
             return (
-                f"none of the {jobs} runs in {self.path} has a record yet: "
+                f"no run in {self.path} has a record yet: "
                 "`domainbed sweep status` says whether they wait, run or failed."
             )
-        example = f", such as {self.nested[0]}" if self.nested else ""
-        return (
-            f"no {RECORDS} in {self.path} or its folders: give the --output_dir of a sweep or run{example}."
-        )
+        if self.nested:
+            return (
+                f"the runs of {self.path} are in sub-folders, each a sweep or variant with its own tables: "
+                f"give one as --input_dir: {', '.join(map(str, self.nested))}."
+            )
+        return f"no {RECORDS} in {self.path} or its folders: give the --output_dir of a sweep or run."
 
 
 def in_table_order(names: Iterable[str], built_in: Sequence[str]) -> list[str]:
@@ -173,8 +205,9 @@ _shared_setup = functools.cache(Setup)
 
 
 def _setup(args: Mapping[str, Any], manifest: Mapping[str, Any]) -> Setup:
+    version = manifest.get("version")
     return _shared_setup(
-        f"domainbed {manifest.get('version')}" if manifest else "the original DomainBed",
+        (version and f"domainbed {version}") if manifest else "the original DomainBed",
         (manifest.get("libraries") or {}).get("torch"),
         (manifest.get("dataset") or {}).get("fingerprint"),
         tuple(sorted((manifest.get("plugins") or {}).items())),

@@ -36,8 +36,9 @@ def test_reading_equals_parsing_each_whole_line(tmp_path_factory, lines, cut):
 def test_an_earlier_table_survives_a_failed_collection(tmp_path, capsys):
     (tmp_path / "results.txt").write_text("earlier")
     flat_run(tmp_path / "nested", 0.5)
+    flat_run(tmp_path / "other", 0.5)
     assert collect_results.main(["--input_dir", str(tmp_path)]) == 2
-    assert f"such as {tmp_path / 'nested'}" in capsys.readouterr().err
+    assert f"--input_dir: {tmp_path / 'nested'}, {tmp_path / 'other'}." in capsys.readouterr().err
     assert (tmp_path / "results.txt").read_text() == "earlier"
     flat_run(tmp_path, 0.5)
     assert collect_results.main(["--input_dir", str(tmp_path)]) == 0

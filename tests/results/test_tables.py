@@ -133,8 +133,8 @@ def test_find_choice(scored):
     assert (choice.folder.name, choice.step, choice.test_acc) == ("none0", 0, None)
     for arguments, message in [
         (("Debug28", "erm", 0), "Did you mean ERM"),
-        (("Debug28", "ERM", 1), "there are 0, none"),
-        (("Debug28", "ERM", 0, 5), "trial 5; there are 0"),
+        (("Debug28", "ERM", 1), "only test environments 0, none"),
+        (("Debug28", "ERM", 0, 5), "trial 5, only trial 0"),
         (("Debug28", "ERM", None, 0, "oracle"), "sources alone"),
         (("Debug28", "ERM", 0, 0, "adversarial"), "lack what adversarial"),
     ]:

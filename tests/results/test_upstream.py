@@ -64,7 +64,7 @@ def test_list_top_hparams_ranks_runs_and_names_where_they_are(vlcs, capsys):
     assert f"\t\t\t{vlcs / '691f8b51c9f69b380113a6a2645392bb'}" in lines[14:18]
     assert sum(line.startswith("Model selection") for line in lines) == 3
     assert list_top_hparams.main([*flags, "7"]) == 2
-    assert "there are 0, 1, 2, 3" in capsys.readouterr().err
+    assert "only test environments 0, 1, 2, 3" in capsys.readouterr().err
 
 
 def test_auto_lr_selects_on_the_first_stage_and_tests_the_second(tmp_path, collect):
