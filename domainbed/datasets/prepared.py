@@ -30,6 +30,7 @@ class PreparedDataset(MultipleDomainDataset, register=False):
         self.num_classes = len(store.class_names)
         self.class_names = store.class_names
         self.channel_names = store.channel_names
+        self.body_units = store.body_units or self.body_units
         self.preprocessing = store.preprocessing
         self.data_fingerprint = store.fingerprint
 

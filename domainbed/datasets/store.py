@@ -54,6 +54,7 @@ class Store:
     preprocessing: dict[str, Any]
     hparams: dict[str, Any]
     fingerprint: str
+    body_units: list[list[list[int]]] | None = None
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
@@ -152,6 +153,7 @@ class StoreWriter:
         channel_names: Sequence[str] | None = None,
         preprocessing: dict[str, Any] | None = None,
         hparams: dict[str, Any] | None = None,
+        body_units: list[list[list[int]]] | None = None,
     ) -> Store:
         """Install the store. Environments and classes are in natural order, unless an order is given."""
         if self._layout is None:
@@ -178,8 +180,11 @@ class StoreWriter:
             preprocessing={**(preprocessing or {}), "kind": self._kind},
             hparams=hparams or {},
             fingerprint=self._fingerprint(stems, example_shape),
+            body_units=body_units,
         )
         description = {key: value for key, value in asdict(store).items() if key != "folder"}
+        if body_units is None:
+            del description["body_units"]
         atomic.write_json(self._staging / DESCRIPTION, {"format_version": FORMAT_VERSION, **description})
         install(self._staging, self._folder)
         return store

@@ -12,8 +12,10 @@ from domainbed import catalog
 from domainbed.datasets.store import StoreWriter, is_store, natural_order
 from domainbed.errors import DomainBedError
 from domainbed.preparing import summary
+from domainbed.preparing.axes import axes_lines, body_units, parse_axes
 from domainbed.preparing.findings import Findings
 from domainbed.preparing.groups import Groups
+from domainbed.preparing.leaks import LeakWatch
 from domainbed.preparing.names import NO_NAME
 from domainbed.preparing.reading import read_examples
 from domainbed.preparing.recipe import FileFormat, Recipe
@@ -29,17 +31,22 @@ def prepare(
     recipe: Recipe,
     file_format: FileFormat,
     groups: Sequence[str],
+    axes: Sequence[str],
     overwrite: bool,
 ) -> list[str]:
     """Make the dataset `folder`, and return the lines that describe it."""
     _check_destination(source, folder, overwrite)
     kinds = ["tables"] if recipe.window or recipe.path else ["tables", "arrays", "images"]
-    grouping = _grouping(groups, source, kinds, recipe, file_format)
+    named_axes = parse_axes(axes)
     findings = Findings(recipe, grouped=bool(groups))
+    grouping = _grouping(groups, source, kinds, recipe, file_format, findings)
     batches = read_examples(source, kinds, recipe, file_format, findings)
     if (batch := next(batches, None)) is None:
         raise summary.nothing_found(source, findings, recipe)
     shape = batch[1].inputs.shape[1:]
+    units = body_units(named_axes, findings)
+    has_columns = findings.kind in ("windows", "table")
+    watches = [LeakWatch(role, shape[-1]) for role in ("label", "domain") if has_columns]
     subjects: set[str] = set()
     with StoreWriter(folder, findings.kind, overwrite=overwrite) as writer:
         recordings = _RecordingNumbers()
@@ -53,6 +60,8 @@ def prepare(
                 recordings.of(path, examples) if recipe.window or "recording" in findings.columns else None
             )
             subjects |= _write(writer, examples, numbers, findings, grouping)
+            for watch in watches:
+                watch.observe(examples)
             batch = next(batches, None)
         if grouping:
             grouping.check_all_found(findings.names["domain"].names)
@@ -61,15 +70,19 @@ def prepare(
                 f"every example is of the class {classes.pop()}: check --label and --window."
             )
         domains = [name for name in grouping.members if name in writer.counts] if grouping else None
-        store = writer.finish(domains, None, findings.channels, _preprocessing(recipe, findings, shape))
+        preprocessing = _preprocessing(recipe, findings, shape)
+        store = writer.finish(domains, None, findings.channels, preprocessing, body_units=units)
 
     summary.warn_of_reading(findings, recipe)
     summary.warn_of_classes(findings, writer.counts, subjects)
+    for watch in watches:
+        watch.warn(findings)
     size = f" of {shape[0]} rows" if findings.kind == "windows" else ""
     return [
         f"{folder.name}: {sum(store.sizes):,} {_NOUNS[store.kind]}{size}, {len(classes):,} classes, "
         f"{len(store.environments)} domains, from {findings.files:,} file{'s' * (findings.files > 1)}",
         *summary.reading_lines(findings),
+        *axes_lines(units, findings),
         *(
             f"Domain {name}: {', '.join(some)}"
             for name, some in (grouping.members if grouping else {}).items()
@@ -97,12 +110,19 @@ def _check_destination(source: Path, folder: Path, overwrite: bool) -> None:
 
 
 def _grouping(
-    words: Sequence[str], source: Path, kinds: Sequence[str], recipe: Recipe, file_format: FileFormat
+    words: Sequence[str],
+    source: Path,
+    kinds: Sequence[str],
+    recipe: Recipe,
+    file_format: FileFormat,
+    findings: Findings,
 ) -> Groups | None:
     if len(words) != 1 or not words[0].isdecimal():
         return Groups.parse(words) if words else None
     survey = Findings(recipe, grouped=True)  # a number of groups needs every subject's name first
     deque(read_examples(source, kinds, recipe, file_format, survey), maxlen=0)
+    # What the survey has settled and said is not said again.
+    findings.channels, findings.left_out, findings.unread = survey.channels, survey.left_out, survey.unread
     return Groups.deal(sorted(survey.names["domain"].names, key=natural_order), int(words[0]))
 
 
@@ -143,5 +163,5 @@ class _RecordingNumbers:
 def _preprocessing(recipe: Recipe, findings: Findings, shape: tuple[int, ...]) -> dict[str, object]:
     if findings.kind == "windows":
         recipe = dataclasses.replace(recipe, window=shape[0])
-    steps = [step for step, _ in findings.steps.values()]
+    steps = list(findings.spacing.values())
     return {**recipe.as_preprocessing(), "time_step": float(np.median(steps)) if steps else None}

@@ -16,18 +16,24 @@ A_TIME = "a time"
 _UNIT = r"([_ ]?[(\[].*[)\]]|_(s|sec|secs|seconds|ms|millis|us|ns|utc|unix|epoch))?"
 _TIME_NAME = re.compile(
     rf"(t|ts|time|date|date_?time|(elapsed|epoch|unix|arrival|creation)(_?time)?|(milli|micro|nano)?seconds"
-    rf"(_elapsed)?|millis|micros|ms|zeit|.*time_?stamp.*){_UNIT}"
+    rf"(_elapsed)?|millis|micros|ms|zeit|sample_?time(_?(fine|coarse))?|.*time_?stamp.*){_UNIT}"
 )
 _INDEX_NAME = re.compile(
     r"|#|unnamed.*|_*index(_level_\d+_*)?|level_\d|(.*_)?(idx|id)|(row|sample|frame|packet|seq|sequence|subject"
-    r"|user|participant|trial|session|recording|domain|label|class|activity)(_?(id|index|no|nr|num|number|counter))?"
+    r"|user|patient|participant|trial|session|recording|domain|label|class|activity)(_?(id|index|no|nr|num|number|counter))?"
 )
 _SAMPLE = 200
 _ENOUGH_TO_JUDGE = 8
 
 
 def is_time_name(name: str) -> bool:
-    return _TIME_NAME.fullmatch(column_key(name)) is not None
+    return is_named(name, _TIME_NAME)
+
+
+def is_named(name: str, pattern: re.Pattern[str]) -> bool:
+    """`PatientID` is tried as `patientid` and as `patient_id`."""
+    parted = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
+    return any(pattern.fullmatch(column_key(spelling)) for spelling in (name, parted))
 
 
 def choose_channels(
@@ -55,14 +61,14 @@ def choose_channels(
 def _why_not(table: Table, cells: pa.Array, place: int, ordered: bool) -> str | None:
     is_text = cells.type == pa.string()
     cells = (without_missing(cells) if is_text else cells).drop_null().slice(0, _SAMPLE)
-    key = column_key(table.names[place])
-    if is_time_name(key) or pa.types.is_temporal(cells.type):
+    name = table.names[place]
+    if is_time_name(name) or pa.types.is_temporal(cells.type):
         return A_TIME
     if not len(cells):
         return "empty"
-    if not key:
+    if not name:
         return "unnamed"
-    if _INDEX_NAME.fullmatch(key):
+    if is_named(name, _INDEX_NAME):
         return "an index or identifier"
     # A column that is partly numbers is a channel, so that its other cells are reported and not passed over.
     if not (
@@ -70,7 +76,7 @@ def _why_not(table: Table, cells: pa.Array, place: int, ordered: bool) -> str | 
     ):
         return "text"
     with contextlib.suppress(BadCell):
-        return _why_not_by_trend(NumberReader(None, ",").read(cells), table.names[place], place == 0, ordered)
+        return _why_not_by_trend(NumberReader(None, ",").read(cells), name, place == 0, ordered)
     return None
 
 

@@ -13,6 +13,8 @@ from domainbed.preparing.numbers import BadCell, trimmed
 from domainbed.preparing.recipe import MAX_CLASSES, MAX_DOMAINS, MAX_DOMAINS_TO_GROUP, Recipe
 from domainbed.preparing.sources import Source
 
+NO_LABEL = "no label, or an ignored one"
+
 
 class Findings:
     """When `predicting`, no row needs a label or a domain, and their columns may be absent."""
@@ -29,7 +31,10 @@ class Findings:
         self.skipped: Counter[str] = Counter()  # rows that were not data
         self.events: Counter[str] = Counter()
         self.steps: dict[str, tuple[float, float]] = {}  # by file: the usual step in time, and the longest
+        self.spacing: dict[str, float] = {}  # the usual step again, where the clock ticks with every row
         self.guessed_encodings: list[str] = []
+        self.guessed_row_names: list[str] = []
+        self.unread = ""  # the note on the files that were passed over
         self.names = {role: Vocabulary() for role in ("domain", "label", "recording")}
         if not predicting:
             domains = MAX_DOMAINS_TO_GROUP if grouped else MAX_DOMAINS
@@ -67,7 +72,7 @@ class Findings:
         if self.predicting:
             return np.ones(len(codes["label"]), bool)
         labelled, placed = codes["label"] != NO_NAME, codes["domain"] != NO_NAME
-        self.dropped["no label, or an ignored one"] += int((~labelled).sum())
+        self.dropped[NO_LABEL] += int((~labelled).sum())
         self.dropped["no domain"] += int((labelled & ~placed).sum())
         return labelled & placed
 

@@ -2,11 +2,14 @@
 
 import codecs
 import csv
+import gzip
 import io
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 from domainbed.errors import DomainBedError
 from domainbed.preparing.names import column_key, listing, tidy
@@ -28,6 +31,8 @@ class Layout:
     lines_above_data: int
     title_rows: int
     units_rows: int
+    row_names: bool  # the first column has no cell in the header, as R writes it
+    line_end: str  # what closes each line without being part of its last cell
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,18 @@ class _Row:
         return max(place for place, cell in enumerate(self.cells, 1) if cell)
 
 
+def open_file(path: Path, mode: str, **options: Any) -> IO[Any]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, mode, **options)
+
+
 def find_layout(path: Path, wanted: Sequence[str], file_format: FileFormat) -> Layout:
     """`wanted` names the columns that the header is expected to hold."""
-    encoding = _find_encoding(path, file_format.encoding)
-    with open(path, encoding=encoding) as file:
+    try:
+        encoding = _find_encoding(path, file_format.encoding)
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        raise DomainBedError(f"{path} is not a whole gzip file: copy or compress it again.") from None
+    with open_file(path, "rt", encoding=encoding) as file:
         text = file.read(_SAMPLE_CHARACTERS)
     lines = io.StringIO(text).readlines()
     if len(text) == _SAMPLE_CHARACTERS and len(lines) > 1:
@@ -60,6 +73,12 @@ def find_layout(path: Path, wanted: Sequence[str], file_format: FileFormat) -> L
         raise DomainBedError(f"{path} is empty, or is not a table: export it again as CSV.")
     separator = max(readings, key=lambda mark: _fit(readings[mark], keys, file_format.columns))
     rows = readings[separator]
+    line_end = ";" if 2 * sum(row.cells[-1].endswith(";") for row in rows) > len(rows) else ""
+    if line_end:
+        rows = (
+            _split([line.rstrip().removesuffix(line_end) for line in lines[:_SAMPLE_LINES]], separator)
+            or rows
+        )
     if (width := max(len(row.cells) for row in rows)) > MAX_COLUMNS:
         raise DomainBedError(f"{path} has {width:,} columns, past the limit of {MAX_COLUMNS:,}.")
 
@@ -80,12 +99,14 @@ def find_layout(path: Path, wanted: Sequence[str], file_format: FileFormat) -> L
     if not data:
         raise DomainBedError(f"{path} has no rows below its header ({listing(names)}): export it again.")
     above = rows[len(rows) - len(data) - 1].line if len(data) < len(rows) else 0
-    return Layout(encoding, separator, _fitted(names, data), above, titles, units)
+    row_names = not file_format.columns and _has_row_names(names, data)
+    names = ["", *names] if row_names else _fitted(names, data)
+    return Layout(encoding, separator, names, above, titles, units, row_names, line_end)
 
 
 def _find_encoding(path: Path, given: str | None) -> str:
     """The first that decodes the whole file: the one given, the mark's, or UTF-8 and then Windows's."""
-    with open(path, "rb") as file:
+    with open_file(path, "rb") as file:
         start = file.read(4)
     if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         candidates = ["utf-16"]
@@ -97,7 +118,7 @@ def _find_encoding(path: Path, given: str | None) -> str:
         candidates = [given] if given else ["utf-8", WINDOWS_ENCODING]
     for encoding in candidates:
         try:
-            with open(path, encoding=encoding, newline="") as text:
+            with open_file(path, "rt", encoding=encoding, newline="") as text:
                 while text.read(1 << 20):
                     pass
         except UnicodeError:
@@ -164,6 +185,17 @@ def _starts_with_units(data: list[_Row]) -> bool:
     above_numbers = [cell for cell, below in pairs if looks_numeric(below)]
     is_unit = any(cell == "-" or cell not in MISSING_MARKS for cell in above_numbers)
     return is_unit and all(cell != below for cell, below in pairs)
+
+
+def _has_row_names(names: list[str], data: list[_Row]) -> bool:
+    """Every row has one cell more than the header, and starts with a whole number or a word of its own."""
+    firsts = {row.cells[0] for row in data}
+    return (
+        len(firsts) == len(data) > 1
+        and all(len(row.cells) == len(names) + 1 for row in data)
+        and 2 * sum(row.reach > len(names) for row in data) > len(data)
+        and all(cell.isdigit() or not looks_numeric(cell) for cell in firsts)
+    )
 
 
 def _fitted(names: list[str], data: list[_Row]) -> list[str]:

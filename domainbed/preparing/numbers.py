@@ -129,10 +129,13 @@ class NumberReader:
         whole = rf"(\d+|[1-9]\d{{0,2}}({thousands}\d{{3}})+)"
         number = rf"^[-+]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)(e[-+]?\d+)?$|^[-+]?(nan|inf|infinity)$"
         if (place := first_true(pc.invert(pc.match_substring_regex(spelt, number)))) >= 0:
-            raise BadCell(
-                place,
-                f"{cells[place].as_py()[:60]!r} is not a number with the decimal mark {decimal!r}. "
-                "Mend it, empty the cell, or leave the column out of --channels.",
+            cell = cells[place].as_py()
+            problem = (
+                f" with the decimal mark {decimal!r}. Mend it"
+                if re.search(r"\d", cell)
+                else ". Text must be encoded as numbers first. Do that"
             )
+            advice = "empty the cell, or leave the column out of --channels."
+            raise BadCell(place, f"{cell[:60]!r} is not a number{problem}, {advice}")
         plain = pc.replace_substring(pc.replace_substring_regex(spelt, thousands, ""), ",", ".")
         return plain.cast(pa.float64())

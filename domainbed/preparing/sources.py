@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from domainbed.errors import DomainBedError, note
+from domainbed.errors import DomainBedError
 from domainbed.preparing.names import listing, tidy
 from domainbed.preparing.recipe import ROLES
 from domainbed.preparing.tables import PARQUET_SUFFIXES
@@ -74,12 +74,14 @@ class PathPattern:
         )
 
 
-def find_files(source: Path, kinds: Sequence[str], pattern: PathPattern | None) -> tuple[str, list[Source]]:
-    """The files at `source` that fit `pattern`, of whichever of `kinds` is commonest there, and that kind."""
+def find_files(
+    source: Path, kinds: Sequence[str], pattern: PathPattern | None
+) -> tuple[str, list[Source], str]:
+    """The commonest of `kinds` at `source`, its files that fit `pattern`, and a note on any others."""
     if not source.exists():
         raise DomainBedError(f"{source} does not exist: check the path.")
     if not source.is_dir():
-        return _kind_of(source, kinds), [_single_file(source, pattern)]
+        return _kind_of(source, kinds), [_single_file(source, pattern)], ""
     paths = list(_walk(source))
     matches = {path: pattern.match(path.relative_to(source).parts) if pattern else {} for path in paths}
     sources = [Source(path, fields) for path, fields in matches.items() if fields is not None]
@@ -92,15 +94,18 @@ def find_files(source: Path, kinds: Sequence[str], pattern: PathPattern | None) 
     if not by_kind[kind]:
         fitting = f" that fit --pattern {pattern.text}" if pattern else ""
         raise DomainBedError(f"{source} has no {' or '.join(kinds)}{fitting}: it holds {names or 'nothing'}.")
-    if others:
-        note(
-            f"Not read, as they are of another kind{' or do not fit --pattern' if pattern else ''}: {names}."
-        )
-    return kind, by_kind[kind]
+    unread = f"Not read, as they are of another kind{' or do not fit --pattern' if pattern else ''}: {names}."
+    return kind, by_kind[kind], unread if others else ""
+
+
+def _suffix(path: Path) -> str:
+    """That of the text table within, if it is compressed."""
+    suffix, inner = path.suffix.lower(), Path(path.stem).suffix.lower()
+    return inner if suffix == ".gz" and inner in (".csv", ".tsv", *_TABLES_IF_NOTHING_ELSE) else suffix
 
 
 def _kind_of(path: Path, kinds: Sequence[str]) -> str:
-    suffix = path.suffix.lower()
+    suffix = _suffix(path)
     kind = next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), "tables")
     if kind not in kinds or suffix in _UNREAD or not path.is_file():
         usable = ", ".join(suffix for kind in kinds for suffix in _SUFFIXES[kind][:3])
@@ -120,7 +125,10 @@ def _single_file(path: Path, pattern: PathPattern | None) -> Source:
 
 
 def _with_suffix(sources: list[Source], suffixes: Sequence[str]) -> list[Source]:
-    return [source for source in sources if source.path.suffix.lower() in suffixes]
+    found = [source for source in sources if _suffix(source.path) in suffixes]
+    paths = {source.path for source in found}
+    # A table that was unpacked beside its archive is read once.
+    return [one for one in found if one.path.suffix.lower() != ".gz" or one.path.with_suffix("") not in paths]
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from domainbed.errors import DomainBedError, warn
 from domainbed.preparing.channels import A_TIME
-from domainbed.preparing.findings import Findings
+from domainbed.preparing.findings import NO_LABEL, Findings
 from domainbed.preparing.names import listing
 from domainbed.preparing.numbers import MISSING_MARKS
 from domainbed.preparing.recipe import Recipe
+from domainbed.preparing.windows import MISSING_VALUE, longest_fill
 
 _MOST_NAMES = 60
 _MOST_DOMAINS_ACROSS = 10
@@ -59,15 +60,20 @@ def warn_of_reading(findings: Findings, recipe: Recipe) -> None:
             f"not UTF-8, so read as Windows-1252: {listing(findings.guessed_encodings, 3)}. "
             "If names look wrong, give --encoding."
         )
+    if findings.guessed_row_names:
+        warn(
+            f"the header is one cell short in {listing(findings.guessed_row_names, 3)}, so the first column was "
+            "taken for row names, as R writes them. If it is data, complete the header."
+        )
     clocks = [name for name, reason in findings.left_out.items() if reason == A_TIME]
     if clocks and recipe.window and not recipe.time:
         warn(f"without --time {clocks[0]}, windows may cross gaps in time.")
-    if findings.steps:
-        fine, coarse = (pick(findings.steps, key=lambda file: findings.steps[file]) for pick in (min, max))
-        if findings.steps[coarse][0] > 1.2 * findings.steps[fine][0]:
+    if spacing := findings.spacing:
+        fine, coarse = (pick(spacing, key=lambda file: spacing[file]) for pick in (min, max))
+        if spacing[coarse] > 1.2 * spacing[fine]:
             warn(
-                f"rows are {findings.steps[fine][0]:.4g} apart in {fine} and {findings.steps[coarse][0]:.4g} "
-                f"in {coarse}. Nothing is resampled: bring the files to one rate."
+                f"rows are {spacing[fine]:.4g} apart in {fine} and {spacing[coarse]:.4g} "
+                f"in {coarse}. Nothing is resampled: bring the files to one rate, unless only the clocks' units differ."
             )
     if findings.dropped.total() > findings.events["rows"] / 2 > 0:
         warn(f"most rows were dropped. {_advice(findings, recipe)}".strip())
@@ -96,13 +102,37 @@ def nothing_found(source: object, findings: Findings, recipe: Recipe) -> DomainB
 
 def _advice(findings: Findings, recipe: Recipe) -> str:
     events, window = findings.events, recipe.window
+    rows, dropped = events["rows"], findings.dropped
+    for role, reason in (("label", NO_LABEL), ("domain", "no domain"), ("time", "no time")):
+        if role in findings.columns and dropped[reason] > rows / 2 > 0:
+            ignored = " or ignored" if role == "label" and recipe.ignore_labels else ""
+            return (
+                f"The column {findings.columns[role]} is empty{ignored} in {dropped[reason]:,} of {rows:,} rows, "
+                f"and every row needs its {role}: if one stands for the rows below it, fill it down."
+            )
+    if +findings.missing and rows >= (window or 1) and dropped[MISSING_VALUE] * (window or 1) > rows / 2:
+        return _advice_on_missing(findings, recipe)
     if not window:
         return "Choose --channels that have values."
     if events["changes"] * window > events["rows"] / 2 and "time" not in findings.columns:
         return "If subjects' rows are interleaved, give --time or sort them; otherwise shorten --window."
     if events["gaps"] * window > events["rows"] / 2:
         return "If the clock is uneven, raise --max_gap."
-    return "A shorter --window, fewer --channels or --missing interpolate may keep more."
+    return (
+        "A shorter --window may keep more." if not findings.predicting else "Give longer unbroken stretches."
+    )
+
+
+def _advice_on_missing(findings: Findings, recipe: Recipe) -> str:
+    ((channel, count),), rows = findings.missing.most_common(1), findings.events["rows"]
+    cause = f"The channel {channel} has no value in {count:,} of {rows:,} rows"
+    fix = "fill it in" if findings.predicting else "fill it in, or name the others with --channels"
+    if not recipe.window:
+        return f"{cause}: {fix}."
+    longest = longest_fill(recipe.window)
+    if recipe.missing == "interpolate" or count > longest * (rows - count):
+        return f"{cause}, in runs too long to interpolate (over {longest} rows): {fix}."
+    return f"{cause}: pass --missing interpolate, or {fix}."
 
 
 def _counted(counts: Counter[str]) -> str:

@@ -19,7 +19,7 @@ from domainbed.preparing.rows import Examples, Rows
 from domainbed.preparing.sources import IMAGE_SUFFIXES, Source
 from domainbed.preparing.tables import Block, Table
 from domainbed.preparing.times import TimeReader
-from domainbed.preparing.windows import Windower
+from domainbed.preparing.windows import Windower, longest_fill
 
 VALUES_AT_ONCE = 1 << 18
 _TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
@@ -61,13 +61,15 @@ class TableReader:
         findings.skipped += self._table.skipped
         if self._table.guessed_encoding:
             findings.guessed_encodings.append(str(self._table.source))
+        if self._table.guessed_row_names:
+            findings.guessed_row_names.append(str(self._table.source))
 
     def _cut(self, blocks: Iterable[Block], channels: list[int]) -> Iterator[Examples]:
         recipe, findings = self._recipe, self._findings
         window, timed = recipe.window or 1, bool(recipe.window) and "time" in self._places
         check_example_size((len(channels), window))
-        longest_fill = max(1, window // 4) if recipe.missing == "interpolate" else 0
-        windower = Windower(window, recipe.stride or window, timed, recipe.max_gap, longest_fill)
+        fill = longest_fill(window) if recipe.missing == "interpolate" else 0
+        windower = Windower(window, recipe.stride or window, timed, recipe.max_gap, fill)
         rows = (self._rows(block, channels, timed) for block in blocks)
         for examples in windower.cut(_evenly(rows, max(1, VALUES_AT_ONCE // len(channels)))):
             if not recipe.window:
@@ -82,6 +84,8 @@ class TableReader:
             )
         if windower.usual_step and windower.max_gap:
             findings.steps[str(self._table.source)] = (windower.usual_step, windower.max_gap)
+            if windower.events["repeats"] < windower.events["rows"] / 5:
+                findings.spacing[str(self._table.source)] = windower.usual_step
 
     def _channel_columns(self, first: Block) -> list[int]:
         table, findings = self._table, self._findings

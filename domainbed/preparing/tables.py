@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from domainbed.errors import DomainBedError, suggestion
-from domainbed.preparing.layout import WINDOWS_ENCODING, find_layout
+from domainbed.preparing.layout import WINDOWS_ENCODING, find_layout, open_file
 from domainbed.preparing.names import column_key, listing, tidy
+from domainbed.preparing.numbers import looks_numeric
 from domainbed.preparing.recipe import MAX_COLUMNS, FileFormat
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -36,7 +38,7 @@ class Table:
         self.source = source
         self.names = [tidy(name) for name in names]
         self.skipped: Counter[str] = Counter()  # rows that are not data, by kind
-        self.guessed_encoding = False
+        self.guessed_encoding = self.guessed_row_names = False
         self._exact: dict[str, list[int]] = {}
         self._loose: dict[str, list[int]] = {}
         for place, name in enumerate(self.names):
@@ -78,6 +80,7 @@ class TextTable(Table):
         super().__init__(path, layout.names)
         self.separator = layout.separator
         self.guessed_encoding = layout.encoding == WINDOWS_ENCODING and not file_format.encoding
+        self.guessed_row_names = layout.row_names
         self.skipped.update({"above the header": layout.title_rows, "units": layout.units_rows})
 
     def blocks(self) -> Iterator[Block]:
@@ -111,11 +114,13 @@ class TextTable(Table):
         as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.string()))
         count = 0
         try:
-            with open(self.source, "rb") as file:
+            with open_file(Path(self.source), "rb") as file:
                 for batch in pyarrow.csv.open_csv(file, reading, parsing, as_text):
                     places = np.arange(count, count := count + len(batch))
                     rows = first_row + places + np.searchsorted(passed_over, places, side="right")
-                    block = self._without_empty_rows(Block(batch.columns, rows))
+                    block = self._without(Block(self._cells(batch), rows), "empty", [""] * len(numbers))
+                    if not all(map(looks_numeric, filter(None, self.names))):
+                        block = self._without(block, "the header again", self.names)
                     if len(block.rows):
                         self._check_quotes(block)
                         yield block
@@ -130,14 +135,22 @@ class TextTable(Table):
                 f"{len(self.names)}, in {ragged[0].text[:60]!r}. Mend or remove the row."
             ) from None
 
-    def _without_empty_rows(self, block: Block) -> Block:
-        empty = np.ones(len(block.rows), bool)
-        for column in block.columns:
-            empty &= pc.binary_length(pc.utf8_trim_whitespace(column)).to_numpy() == 0
-            if not empty.any():
+    def _cells(self, batch: pa.RecordBatch) -> list[pa.Array]:
+        *columns, last = batch.columns
+        end = self._layout.line_end
+        return [*columns, pc.utf8_rtrim(last, f" {end}") if end else last]
+
+    def _without(self, block: Block, kind: str, cells: Sequence[str]) -> Block:
+        """Skip and count the rows that hold just these cells."""
+        same = np.ones(len(block.rows), bool)
+        for column, cell in zip(block.columns, cells):
+            # Each of several files joined into one may have begun with a byte-order mark.
+            bare = pc.utf8_trim(column, ' \t"\xa0\ufeff') if cell else pc.utf8_trim_whitespace(column)
+            same &= pc.equal(bare, cell).to_numpy(zero_copy_only=False)
+            if not same.any():
                 return block
-        self.skipped["empty"] += int(empty.sum())
-        return Block([column.filter(~empty) for column in block.columns], block.rows[~empty])
+        self.skipped[kind] += int(same.sum())
+        return Block([column.filter(~same) for column in block.columns], block.rows[~same])
 
     def _check_quotes(self, block: Block) -> None:
         """A stray quote makes one cell of all the rows up to the next quote."""
@@ -172,9 +185,11 @@ class ParquetTable(Table):
 
 
 class FrameTable(Table):
-    """A pandas DataFrame."""
+    """A pandas DataFrame. Each named level of its index is a column."""
 
-    def __init__(self, frame: object) -> None:
+    def __init__(self, frame: Any) -> None:
+        if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+            frame = frame.reset_index(levels)
         try:
             self._table = pa.Table.from_pandas(frame, preserve_index=False)
         except (pa.ArrowException, ValueError) as error:

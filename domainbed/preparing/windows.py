@@ -31,7 +31,7 @@ class Windower:
         self.max_gap = max_gap
         self.usual_step: float | None = None
         self.dropped: Counter[str] = Counter()
-        self.events: Counter[str] = Counter()  # gaps, resets, changes and filled values
+        self.events: Counter[str] = Counter()  # gaps, resets, repeated times, changes and filled values
 
     def cut(self, blocks: Iterable[Rows]) -> Iterator[Examples]:
         streams: dict[tuple[int, int], _Stream] = {}
@@ -94,6 +94,7 @@ class _Stream:
             changes=changes.sum(),
             gaps=(gaps & ~changes).sum(),
             resets=(resets & ~changes).sum(),
+            repeats=(step[1:] == 0).sum(),
         )
         self._previous = rows[np.array([-1])]
 
@@ -142,6 +143,11 @@ class _Stream:
                 last_row=rows.row[last],
                 stretch=stretch[last],
             )
+
+
+def longest_fill(window: int) -> int:
+    """The longest run of missing values that is interpolated."""
+    return max(1, window // 4)
 
 
 def interpolated(values: np.ndarray, breaks: np.ndarray, longest: int) -> np.ndarray:

@@ -39,6 +39,13 @@ def _parser() -> Parser:
         help="merge subjects into domains: a number, or north=1,2 south=3,4",
     )
     add(
+        "--axes",
+        nargs="+",
+        default=[],
+        metavar="UNIT",
+        help="x, y, z of each body unit's sensors, for rotation: wrist=ax,ay,az,gx,gy,gz (from the names)",
+    )
+    add(
         "--missing",
         choices=CHOICES["missing"],
         default="drop",
@@ -69,7 +76,8 @@ def main(argv: Argv = None) -> None:
     from domainbed.preparing.building import check_name, prepare
 
     check_name(args.name)
-    lines = prepare(args.source, args.data_dir / args.name, recipe, spelling, args.groups, args.overwrite)
+    folder = args.data_dir / args.name
+    lines = prepare(args.source, folder, recipe, spelling, args.groups, args.axes, args.overwrite)
     train = ["domainbed", "train", "--data_dir", str(args.data_dir), "--dataset", args.name]
     show([*lines, "", f"Train on it with: {shlex.join(train)}"])
 

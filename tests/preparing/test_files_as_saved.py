@@ -16,6 +16,10 @@ FLAGS = ("--domain", "subject", "--label", "activity", "--window", 2)
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 SAME = {
     "clean": CLEAN,
+    "files joined": CLEAN.replace("bo,sit,1", f"\ufeff{HEADER}bo,sit,1"),
+    "a semicolon ends each line": CLEAN.replace("\n", ";\n"),
+    "a semicolon ends each line of data": HEADER + BODY.replace("\n", "; \r\n"),
+    "R's row names": HEADER + "".join(f'"{row}",{line}\n' for row, line in enumerate(BODY.splitlines(), 1)),
     "tabs": CLEAN.replace(",", "\t"),
     "bars": CLEAN.replace(",", "|"),
     "spaces": CLEAN.replace(",", " "),
@@ -79,7 +83,7 @@ def test_the_header_is_found_without_any_column_named(prepare, tmp_path, text):
     [
         (CLEAN.replace("1.25,2", "1.25"), "in.csv, row 3: 3 cells where the header has 4"),
         (CLEAN.replace("1.25,2", "1,25,2"), "in.csv, row 3: 5 cells where the header has 4"),
-        (HEADER + "".join(f"{n},{line}\n" for n, line in enumerate(BODY.split())), "row 2: 5 cells"),
+        (HEADER + BODY.replace("\n", ",7\n"), "row 2: 5 cells"),
         (
             "Title\n\n" + CLEAN.replace("Zoë,sit,0,8", "\n \nZoë,sit,0,8x"),
             "in.csv, row 9, column acc_y: '8x'",
@@ -101,7 +105,7 @@ def test_the_header_is_found_without_any_column_named(prepare, tmp_path, text):
             CLEAN.replace("\n", ",ok\n").replace("4.75,ok", '4.75,"5 inch'),
             "row 4, column ok: a quote opens here",
         ),
-        (CLEAN + CLEAN, "row 8, column acc_x: 'acc_x' is not a number"),
+        (CLEAN + CLEAN.replace("acc_x,acc_y", "acc_y,acc_x"), "row 8, column acc_x: 'acc_y' is not a number"),
         (BODY, "--columns"),
         (HEADER, "no rows below its header"),
         ("", "is empty"),

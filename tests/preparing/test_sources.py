@@ -142,7 +142,7 @@ def test_arrays(prepare, refusal, tmp_path):
 
 
 def test_image_folders_and_manifests(prepare, refusal, tmp_path):
-    names = ["art/cat/1.png", "art/dog/2.JPG", "photo/cat/more/3.png", "photo/dog/4.png"]
+    names = ["art/cat/1.png", "art/dog/2.JPG", "photo/cat/3.png", "photo/dog/4.png"]
     for shade, name in enumerate([*names, ".thumbnails/cat/5.png"]):
         (tmp_path / "raw" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (9, 7), (shade, 0, 0)).save(tmp_path / "raw" / name)
