@@ -46,7 +46,11 @@ class Network:
     def shaped(self, inputs: Tensor) -> Tensor:
         shape, expected = _without_unit_height(inputs.shape[1:]), _without_unit_height(self.input_shape)
         if shape != expected:
-            raise DomainBedError(f"this model takes a batch of examples of shape {expected}, not of {shape}.")
+            uncut = len(expected) == 2 and shape == expected[:1]
+            hint = " Give an uncut recording to `predict` as pandas.DataFrame(array, columns=model.channel_names)."
+            raise DomainBedError(
+                f"this model takes a batch of examples of shape {expected}, not of {shape}.{hint * uncut}"
+            )
         return inputs.reshape(len(inputs), *self.input_shape)
 
     def checked(self, inputs: Any) -> Tensor:

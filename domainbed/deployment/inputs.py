@@ -13,7 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from domainbed.datasets.image_files import open_rgb, read_image
-from domainbed.errors import DomainBedError, suggestion, warn
+from domainbed.deployment import mismatches
+from domainbed.errors import DomainBedError, suggestion
 from domainbed.preparing import summary
 from domainbed.preparing.findings import Findings
 from domainbed.preparing.reading import read_examples
@@ -104,12 +105,6 @@ class Inputs:
 
     def _warn(self) -> None:
         summary.warn_of_reading(self.findings, self.recipe)
-        if self.recipe.time and self.recipe.window and "time" not in self.findings.columns:
-            warn(f"there is no column {self.recipe.time}, so windows may cross gaps in time.")
-        trained = self._preprocessing.get("time_step")
-        for file, (step, _) in self.findings.steps.items():
-            if trained and not 1 / 1.2 < step / trained < 1.2:
-                warn(
-                    f"rows are {step:.4g} apart in {file}, and were {trained:.4g} in training: resample them."
-                )
-                break
+        mismatches.warn_of_absent_columns(self.findings, self.recipe)
+        mismatches.warn_of_rate(self.findings, self._preprocessing.get("time_step"))
+        mismatches.warn_of_dropped_rows(self.findings)

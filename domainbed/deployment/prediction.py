@@ -38,11 +38,13 @@ def predict_files(
         parts.append(_table(_positions(files, examples, inputs), probabilities, classes))
     table = pd.concat(parts, ignore_index=True)
     # Interleaved streams finish their windows out of order.
-    table = table.iloc[np.lexsort((table.pop("_row"), table.pop("_file").factorize()[0]))].reset_index(
-        drop=True
-    )
+    rows = table.pop("_row").to_numpy()
+    order = np.lexsort((rows, table.pop("_file").factorize()[0]))
+    table = table.iloc[order].reset_index(drop=True)
     table = table.drop(columns=[name for name in table if (table[name] == "").all()])
     table.attrs = {"notes": summary.reading_lines(inputs.findings), **_scores(table, classes)}
+    if isinstance(source, pd.DataFrame) and inputs.findings.kind != "windows":
+        table.index = source.index[rows[order] - 1]
     if inputs.findings.kind == "images" and "accuracy" not in table.attrs and not inputs.findings.columns:
         table.attrs.pop("unknown_labels", None)  # these were just the names of folders
         return table.drop(columns="true_label", errors="ignore")

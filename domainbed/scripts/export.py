@@ -7,6 +7,7 @@ from typing import Any
 
 from domainbed.errors import DomainBedError, warn
 from domainbed.plugins import load_plugins
+from domainbed.preparing.names import find_name
 from domainbed.results import find_choice
 from domainbed.results.contest import Choice
 from domainbed.results.sweep import Sweep
@@ -22,7 +23,9 @@ def _parser() -> Parser:
     add("--input_dir", help="a sweep's folder, or one run's")
     add("--dataset", help="needed if there are several")
     add("--algorithm", help="needed if there are several")
-    add("--test_env", help="the held-out environment's number, or `none` for runs that trained on all")
+    add(
+        "--test_env", help="the held-out environment's number or name, or `none` for runs that trained on all"
+    )
     add("--selection", help="the selection method (mixup, or iid where the records lack its score)")
     add("--trial_seed", type=int, help="the trial (the first)")
     add("--model_file", type=Path, help="export this model file of a run, instead of choosing one")
@@ -62,13 +65,27 @@ def _choose(args: argparse.Namespace) -> Choice:
             if len(found[name]) != 1:
                 raise DomainBedError(f"give --{name}: {args.input_dir} has {', '.join(sorted(found[name]))}.")
             (cell[name],) = found[name]
-    word = cell["test_env"].lower()
-    if word != "none" and not word.isdecimal():
-        raise DomainBedError(f"--test_env takes an environment's number or `none`, not {cell['test_env']!r}.")
-    env = None if word == "none" else int(word)
+    env = _test_env(cell["test_env"], args.input_dir, cell["dataset"])
     return find_choice(
         args.input_dir, cell["dataset"], cell["algorithm"], env, args.trial_seed, args.selection
     )
+
+
+def _test_env(word: str, input_dir: str, dataset: str) -> int | None:
+    if word.lower() == "none":
+        return None
+    if word.isdecimal():
+        return int(word)
+    datasets = Sweep.open(input_dir).datasets
+    if dataset not in datasets:
+        raise DomainBedError(f"no run has dataset {dataset}; there are {', '.join(datasets) or 'none'}.")
+    names = list(datasets[dataset].environments)
+    if (place := find_name(word, names)) is None:
+        numbered = ", ".join(f"{number} ({name})" for number, name in enumerate(names))
+        raise DomainBedError(
+            f"--test_env {word} is not an environment of {dataset}: give {numbered} or `none`."
+        )
+    return place
 
 
 def _export(args: argparse.Namespace, choice: Choice | None) -> None:
@@ -87,7 +104,10 @@ def _export(args: argparse.Namespace, choice: Choice | None) -> None:
     )
     check_output(args.output, [*path.parent.glob("model*.pkl"), path])
     description = describe(path, saved, choice, args.data_dir)
-    lines = _summary(path, description)
+    # A step's file is named after the first method that chose it, which need not be this one.
+    lines = _summary(path.parent if choice else path, description)
+    if description["step"] == 0:
+        warn("the model of step 0 is all but untrained: train for longer, or try another --selection.")
     if args.verify:
         measured = Model(saved, description, pick_device("auto")).test_accuracy(args.data_dir)
         lines.append(f"Measured again: {measured:.2%}")

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from domainbed.errors import warn
+from domainbed.errors import DomainBedError, warn
 from domainbed.preparing.names import listing
 from domainbed.preparing.recipe import CHOICES
 from domainbed.scripts._command import Argv, Parser, add_plugins_flag, command
@@ -38,12 +38,19 @@ def _parser() -> Parser:
 def main(argv: Argv = None) -> None:
     options = vars(_parser().parse(argv))
     model_path, source, output = (options.pop(name) for name in ("model", "input", "output"))
+    if output.suffix.lower() not in ("", ".csv", ".txt") and not output.is_dir():
+        raise DomainBedError(f"--output {output} would hold CSV: end it in .csv.")
     check_output(output, [model_path, source])
 
     from domainbed.deployment.model import load
     from domainbed.deployment.prediction import write_csv
 
     model = load(model_path, plugins=options.pop("plugins"), device=options.pop("device"))
+    reads_images = model.description["preprocessing"]["kind"] == "images"
+    if output.resolve().is_relative_to(source.resolve()) and not reads_images:
+        raise DomainBedError(
+            f"--output {output} would be read as data the next time: put it outside {source}."
+        )
     table = model.predict(source, **options)
     write_csv(table, output)
 

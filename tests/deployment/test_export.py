@@ -198,3 +198,11 @@ def test_cuda_predicts_as_the_cpu_does(wearable):
         domainbed.load(wearable.model, device=name).predict(wearable.new) for name in ("cpu", "cuda")
     )
     np.testing.assert_allclose(cuda.filter(like="p_"), cpu.filter(like="p_"), atol=1e-4)
+
+
+def test_a_test_environment_by_name_and_an_untrained_choice(wearable, cli, tmp_path):
+    run = domainbed.train(**wearable.settings | {"steps": 1}, test_envs=[1], output_dir=tmp_path / "run")
+    flags = ["export", "--input_dir", run.path, "--output", tmp_path / "m", "--test_env"]
+    printed = cli(*flags, "group2")
+    assert f"from {run.path}\n" in printed and "test environment 1" in printed and "untrained" in printed
+    assert "0 (group1), 1 (group2), 2 (group3)" in cli(*flags, "north", status=2)

@@ -122,6 +122,36 @@ def test_bad_input(wearable, cli, tmp_path):
         domainbed.load(wearable.model).predict(np.zeros((2, 32, 3)))
 
 
+def test_a_clock_of_another_unit_is_not_another_rate(wearable, capsys):
+    model, frame = domainbed.load(wearable.model, device="cpu"), pd.read_csv(wearable.new, skiprows=1)
+    for time, words in ((frame["time"] * 1000, "another unit"), (frame["time"] // 1, "times repeat")):
+        assert len(model.predict(frame.assign(time=time))) == 39
+        said = capsys.readouterr().err
+        assert words in said and "resample" not in said
+
+
+def test_renamed_columns_get_a_hint_and_a_named_index_is_read(wearable, capsys):
+    model, frame = domainbed.load(wearable.model, device="cpu"), pd.read_csv(wearable.new, skiprows=1)
+    pd.testing.assert_frame_equal(model.predict(frame.set_index(["subject", "time"])), model.predict(frame))
+    assert not capsys.readouterr().err
+    model.predict(frame.rename(columns={"time": "timestamp", "subject": "user", "activity": "label"}))
+    assert "pass --label label --domain user --time timestamp" in capsys.readouterr().err
+    model.predict(frame.rename(columns={"subject": "who"}))
+    assert "If one of who is such a column, pass it as --domain" in capsys.readouterr().err
+
+
+def test_mistaken_files_and_arrays(wearable, cli, tmp_path):
+    def refusal(model, source, output):
+        return cli("predict", model, source, "--output", tmp_path / output, status=2)
+
+    (tmp_path / "m.onnx").touch()
+    assert "give the .safetensors" in refusal(tmp_path / "m.onnx", wearable.new, "out.csv")
+    assert "end it in .csv" in refusal(wearable.model, wearable.new, "out.xlsx")
+    assert "put it outside" in refusal(wearable.model, tmp_path, "out.csv")
+    with pytest.raises(domainbed.DomainBedError, match="DataFrame"):
+        domainbed.load(wearable.model).predict(np.zeros((100, 3)))
+
+
 def test_one_subject_never_changes_anothers_predictions(wearable, exported):
     model = exported(data_dir=wearable.root, dataset="W", algorithm="MTL")
     frame = pd.read_csv(wearable.root / "old.csv", skiprows=1)
@@ -141,7 +171,7 @@ def test_a_built_in_sensor_dataset(exported, tmp_path):
         assert_predicts(model, model.predict(tmp_path / name), windows.numpy())
 
 
-def test_a_table(exported, cli, tmp_path):
+def test_a_table(exported, cli, tmp_path, capsys):
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 2)).astype(np.float32), columns=["u", "v"])
     frame.assign(label=frame["u"] > 0, domain=["a", "b"] * 20).to_csv(tmp_path / "in.csv")
     cli("prepare", tmp_path / "in.csv", "--name", "T", "--data_dir", tmp_path)
@@ -149,6 +179,12 @@ def test_a_table(exported, cli, tmp_path):
     table = model.predict(tmp_path / "in.csv")
     assert_predicts(model, table, frame)
     assert table["row"].tolist() == list(range(2, 42)) and table.attrs["accuracy"] > 0.8
+
+    frame = frame.set_axis(range(140, 100, -1))
+    frame.loc[138, "v"] = np.nan
+    frame["predicted"] = model.predict(frame)["label"]
+    assert frame["predicted"].fillna("").tolist() == table["label"].mask(table.index == 2, "").tolist()
+    assert "no prediction for 1 row, as values are missing in v" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["Pictures", "PACS"])
