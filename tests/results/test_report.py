@@ -74,8 +74,45 @@ def test_differences_and_hindsight_by_hand(tmp_path, show):
     up, unsure, down = visible_rows(page, ".differences")
     assert up == ["Up", "+5.0", "", "+2.5 to +7.5", "3", "better"]  # 5 ± 4.303 × 1 / √3
     assert (unsure[-1], down[-1]) == ("within noise", "worse")
-    assert visible_rows(page, ".selection")[0][3:] == ["10.0", "", "10.0 to 10.0", "0.50", "12"]
+    assert visible_rows(page, ".selection")[0][3:] == ["10.0", "", "unknown: trials tie", "0.50", "12"]
     assert "hindsight" in page.inner_text(".selection h2") and "X for 1, 2" in page.inner_text("#missing")
+
+
+def test_tied_trials_give_no_verdict(tmp_path, show):
+    for trial in range(2):
+        flat_run(tmp_path, 0.5, trial_seed=trial)
+        flat_run(tmp_path, 0.6, trial_seed=trial, algorithm="IRM")
+    (row,) = visible_rows(show(tmp_path, "--selection", "iid"), ".differences")
+    assert row == ["IRM", "+10.0", "", "unknown: trials tie", "2", "needs more trials"]
+
+
+def test_gaps_come_first_and_notes_are_never_cut_off(tmp_path, show):
+    for seed in range(10):
+        flat_run(tmp_path, 0.5, hparams_seed=seed, done=False)
+    page = show(tmp_path)
+    assert page.inner_text("#missing").index("X for 1, 2") < page.inner_text("#missing").index(
+        "is unfinished"
+    )
+    page.get_by_text("more notes").click()
+    assert page.inner_text("#missing").count("is unfinished") == 10
+    assert page.eval_on_selector_all(
+        "#missing ul", "all => all.every(ul => ul.scrollHeight <= ul.clientHeight)"
+    )
+
+
+def test_a_perfect_curve_stays_within_100_and_marks_keep_their_looks(tmp_path, show):
+    flat_run(tmp_path, 1.0)
+    marks = []
+    for methods in (["oracle"], ["iid", "oracle"]):
+        curves = show(tmp_path, "--selection", *methods).locator("figure").first
+        marks.append(curves.locator(".legend li", has_text="oracle").inner_html())
+    assert marks[0] == marks[1] and "step 0" in curves.inner_text()
+    svg = ElementTree.fromstring(
+        base64.b64decode(curves.locator("img").get_attribute("src").partition(",")[2])
+    )
+    ticks = [tick for tick in svg.iter() if tick.get("id", "").startswith("ytick")]
+    heights = [float(next(tick.iterfind(".//{*}text")).text) for tick in ticks]
+    assert min(heights) <= 96 and max(heights) == 100
 
 
 def test_every_figure_is_drawn_and_names_stay_text(tmp_path, show):
@@ -118,6 +155,11 @@ def test_a_running_sweep_of_several_datasets(tmp_path, show):
     assert "torn last line" in page.inner_text("#missing") and "1 run unfinished" in page.inner_text(".facts")
     page.select_option("#sheet", "Averages")
     assert visible_rows(page, ".accuracy")[0][:4] == ["ERM", "25.0", "75.0", "50.0"]
+
+
+def test_a_damaged_file_of_choices_is_named(tmp_path, show):
+    (flat_run(tmp_path, 0.5) / "selected.json").write_text("{")
+    assert "selected.json" in show(tmp_path).inner_text("#missing")
 
 
 def test_a_sweep_with_nothing_to_tabulate(tmp_path, show):

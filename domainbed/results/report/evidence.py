@@ -14,7 +14,7 @@ from domainbed.model_selection.lookup import Method
 from domainbed.results.contest import Choice, Contest, has_second_stage
 from domainbed.results.lookup import DEFAULT_SELECTION
 from domainbed.results.statistics import macro_f1, rank_correlation
-from domainbed.runs.folder import RunFolder
+from domainbed.results.sweep import Sweep
 
 Confusion = Sequence[Sequence[int]]  # (true, predicted, count)
 PanelKey = tuple[str, tuple[int, ...] | None]  # dataset and held-out set
@@ -66,7 +66,8 @@ class Training:
 
 
 class Evidence:
-    def __init__(self, test_split: str) -> None:
+    def __init__(self, sweep: Sweep, test_split: str) -> None:
+        self._sweep = sweep
         self._test_split = test_split
         self.hindsight: defaultdict[tuple[PanelKey, Method], list[Hindsight]] = defaultdict(list)
         self.training: dict[tuple[PanelKey, str], Training] = {}
@@ -110,7 +111,7 @@ class Evidence:
                 self.hindsight[panel, method].append(verdict)
 
     def _confusion(self, choice: Choice) -> Confusion | None:
-        kept = RunFolder(choice.folder).selected().get(choice.method, {}) if choice.folder else {}
+        kept = self._sweep.selected(choice.folder).get(choice.method, {}) if choice.folder else {}
         if kept.get("step") != choice.step:  # a running job may be between its two writes
             return None
         return (kept.get("confusion") or {}).get(str(choice.test_env), {}).get(self._test_split)

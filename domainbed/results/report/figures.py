@@ -2,12 +2,14 @@
 
 import json
 import math
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.transforms import Bbox, TransformedBbox
 
 from domainbed.model_selection.base import finite
 from domainbed.model_selection.lookup import Method
@@ -16,7 +18,19 @@ from domainbed.results.report.canvas import FAINT, INK, MUTED, LegendEntry, Pict
 from domainbed.results.report.evidence import Confusion, Course, FirstTrial, Training
 from domainbed.results.sweep import Dataset
 
-_MARKERS = (("o", "○"), ("s", "□"), ("^", "△"), ("D", "◇"), ("v", "▽"), ("*", "☆"))
+_MARKERS = (
+    ("o", "○"),
+    ("s", "□"),
+    ("^", "△"),
+    ("D", "◇"),
+    ("v", "▽"),
+    ("*", "☆"),
+    ("<", "◁"),
+    (">", "▷"),
+    ("h", "⬡"),
+)
+_MARKED = ("iid", "leave_one_out", "oracle", "mixup", "adversarial", "mixup_adversarial", "auto_lr")
+_LEAST_SPAN = 5.0  # points of accuracy, so that a flat curve looks flat
 _MOST_NAMED_CLASSES, _MOST_COUNTED_CLASSES = 20, 8
 
 
@@ -60,28 +74,40 @@ def _learning_curves(trials: dict[str, FirstTrial], methods: Sequence[Method], c
             for values, style in lines:
                 axes.plot(course.steps, 100 * np.asarray(values), linewidth=1.3, **style)
                 shown += [100 * value for value in values[1:]]  # the untrained start would flatten the rest
-        for index, method in enumerate(methods):
+        for place, method in enumerate(methods):
             choice = trial.choices.get(method)
             if choice and choice.step is not None and choice.test_acc is not None:
-                marker, glyph = _MARKERS[index % len(_MARKERS)]
+                index = _mark(method.KEY)
+                marker, glyph = _MARKERS[index]
                 # Hollow and of different sizes, since methods often agree.
-                size = 12.5 - 7 * index / max(len(methods) - 1, 1)
+                size = max(12.5 - 1.4 * index, 5.5)
                 outline: dict[str, Any] = {"mec": colour(index), "mfc": "none", "mew": 1.4, "clip_on": False}
                 axes.plot(choice.step, 100 * choice.test_acc, marker, ms=size, zorder=4, **outline)
-                legend[3 + index] = LegendEntry(glyph, colour(index), method.KEY)
+                legend[3 + place] = LegendEntry(glyph, colour(index), method.KEY)
                 shown.append(100 * choice.test_acc)
         _fit_heights(axes, shown)
         axes.set_xlabel("step")
     caption = (
-        f"The run that {chosen_by} chose for each test environment. Marks show each method's checkpoint."
+        f"The run that {chosen_by} chose for each test environment. Marks show each method's checkpoint. "
+        "The axis fits the later checkpoints, so the first, at step 0, may lie outside it."
     )
     return Picture("Learning curves", caption, [legend[key] for key in sorted(legend)], canvas.as_uri(figure))
 
 
+def _mark(key: str) -> int:
+    """The same in every report, whichever other methods it shows."""
+    if key in _MARKED:
+        return _MARKED.index(key)
+    return len(_MARKED) + zlib.crc32(key.encode()) % (len(_MARKERS) - len(_MARKED))
+
+
 def _fit_heights(axes: Axes, values: Iterable[float]) -> None:
     if known := [value for value in values if value == value]:
-        margin = max(0.1 * (max(known) - min(known)), 0.5)
-        axes.set_ylim(min(known) - margin, max(known) + margin)
+        span = min(max(1.2 * (max(known) - min(known)), _LEAST_SPAN), 100)
+        low = min(max((min(known) + max(known) - span) / 2, 0), 100 - span)
+        axes.set_ylim(low, low + span)
+        for line in axes.lines:  # or half of a curve along 100 would be cut off
+            line.set_clip_box(TransformedBbox(Bbox.from_extents(0, 0, 1, 1.01), axes.transAxes))
 
 
 def _omega(courses: dict[str, Course]) -> Picture | None:

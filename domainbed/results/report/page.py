@@ -13,6 +13,7 @@ from domainbed.model_selection.averages import mean
 from domainbed.model_selection.lookup import Method
 from domainbed.results.collection import Collection, Options, Panel, collect
 from domainbed.results.escaping import printable
+from domainbed.results.gaps import explain_gaps
 from domainbed.results.notes import explain
 from domainbed.results.report import figures, summaries
 from domainbed.results.report.canvas import Picture
@@ -53,7 +54,7 @@ def render(sweep: Sweep, options: Options, baseline: str | None = None) -> str:
             f"--baseline {baseline} is not in this sweep, which has {', '.join(tested)}."
             + suggestion(baseline, tested)
         )
-    evidence = Evidence(options.test_split)
+    evidence = Evidence(sweep, options.test_split)
     collection = collect(sweep, options, evidence.observe)
     baseline = baseline or next(iter(collection.algorithms), "")
     # A method without a single result is explained among the notes, and gets no tables of X.
@@ -72,7 +73,7 @@ def render(sweep: Sweep, options: Options, baseline: str | None = None) -> str:
         trials=len({run.trial_seed for run in sweep.runs}),
         draws=len({run.hparams_seed for run in sweep.runs}),
         simulated=sorted(name for name, dataset in sweep.datasets.items() if dataset.simulated),
-        notes=explain(collection),
+        notes=_gaps_first(collection),
         protocols={method: _protocol(method) for method in methods},
         methods=methods,
         baseline=baseline,
@@ -103,6 +104,11 @@ def _sheets(collection: Collection, methods: list[Method], evidence: Evidence, b
     return list(sheets.values())
 
 
+def _gaps_first(collection: Collection) -> list[str]:
+    gaps = set(map(printable, explain_gaps(collection)))
+    return sorted(explain(collection), key=lambda note: note not in gaps)
+
+
 def _protocol(method: Method) -> str:
     return _PROTOCOLS.get(method.KEY) or (method.__doc__ or "A plugin's method.").strip().partition("\n")[0]
 
@@ -119,6 +125,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         points=lambda value, sign="": f"{value:{sign}.1f}".replace("-", "−"),
         mean=mean,
+        is_tie=summaries.is_tie,
         axis_reach=summaries.axis_reach,
     )
     return environment

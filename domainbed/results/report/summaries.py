@@ -24,6 +24,8 @@ class Estimate:
         """What the interval says, if this is a difference."""
         if self.interval is None:
             return "unknown"
+        if is_tie(self.interval) and not self.interval[0] <= 0 <= self.interval[1]:
+            return "tie"
         return "better" if self.interval[0] > 0 else "worse" if self.interval[1] < 0 else "noise"
 
 
@@ -48,6 +50,11 @@ class Quality:
     regret: float
     regret_interval: tuple[float, float] | None
     correlation: float | None
+
+
+def is_tie(ends: tuple[float, float]) -> bool:
+    """Few trials on a small test set may agree by chance, and then show nothing of the noise."""
+    return ends[1] - ends[0] < 0.1
 
 
 def estimate(fractions: Trials) -> Estimate | None:
