@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from domainbed.devices import to_device
+
 
 class Environment(Dataset[tuple[Tensor, Any]]):
     """One domain. A batch is `finish(load(indices, seed).to(device), seed)`.
@@ -53,7 +55,7 @@ class ArrayEnvironment(Environment):
         self.recordings = recordings
 
     def load(self, indices: Tensor, seed: int | None) -> Tensor:
-        return self.inputs.index_select(0, indices.to(self.inputs.device, non_blocking=True))
+        return self.inputs.index_select(0, to_device(indices, self.inputs.device))
 
     def keep_on(self, device: torch.device, budget: int) -> int:
         if self.inputs.nbytes > budget:

@@ -29,22 +29,27 @@ class Feeder:
     workers: int
     contiguous: bool  # plugins call `view` on inputs, which a channels-last batch refuses
 
-    def __getitem__(self, request: Request) -> tuple[int, Tensor, Tensor, int | None]:
+    def __getitem__(self, request: Request) -> tuple[int, Tensor, int | None, Tensor | None]:
+        """A worker's share. It leaves quick environments alone: they may be on a GPU, which a fork cannot use."""
         position, indices, seed = request
         environment, rows = self.splits[position].environment, torch.from_numpy(indices)
-        return position, environment.load(rows, seed), environment.labels[rows], seed
+        return position, rows, seed, None if environment.quick else environment.load(rows, seed)
 
     def batches(self, requests: Iterable[Request]) -> Generator[Batch, None, None]:
-        loaded: Iterable[Any] = map(self.__getitem__, requests)
+        prepared: Iterable[Any] = map(self.__getitem__, requests)
         if self.workers and not all(split.environment.quick for split in self.splits):
             dataset: Any = self
             pinned = self.splits[0].device.type == "cuda"
-            loaded = DataLoader(
+            prepared = DataLoader(
                 dataset, None, sampler=requests, pin_memory=pinned, **worker_options(self.workers)
             )
-        for position, raw, labels, seed in loaded:
-            x = self.splits[position].finish(raw, seed)
-            yield x.contiguous() if self.contiguous else x, to_device(labels, x.device)
+        for position, rows, seed, loaded in prepared:
+            split = self.splits[position]
+            x = split.finish(split.environment.load(rows, seed) if loaded is None else loaded, seed)
+            yield (
+                x.contiguous() if self.contiguous else x,
+                to_device(split.environment.labels[rows], x.device),
+            )
 
 
 @dataclass(frozen=True)

@@ -98,10 +98,8 @@ def print_selected(folder: RunFolder) -> None:
     _print_aligned(rows)
     if last := [record for record in folder.records() if "fd_env0_in_acc" in record][-1:]:
         names = [about["name"] for about in dataset["environments"]]
-        accuracies = ", ".join(f"{names[env]} {100 * last[0][f'fd_env{env}_in_acc']:.1f}" for env in tests)
-        print(
-            f"Those are the first stage's. The result is the second stage's last step, model.pkl: {accuracies}"
-        )
+        result = ", ".join(f"{names[env]} {100 * last[0][f'fd_env{env}_in_acc']:.1f}" for env in tests)
+        print(f"Those are the first stage's. The result is the second stage's last step, model.pkl: {result}")
 
 
 def _print_aligned(rows: Sequence[Sequence[str]]) -> None:

@@ -136,13 +136,12 @@ class Stage:
         finite = [parameter.isfinite().all() for parameter in progress.algorithm.parameters()]
         if not math.isfinite(means.get("loss", 0.0)) or (finite and not torch.stack(finite).all()):
             raise Diverged(f"the loss or the weights are not finite by step {step}")
-        with numerics.uncompiled(self._config.compile):
-            average = progress.weight_average
-            average.before_checkpoint(
-                lambda: self._measurer.validation_loss(progress.algorithm, step, run.stop.poll)
-            )
-            with average.applied(progress.algorithm):
-                measured = self._measurer.measure(progress.algorithm, step, run.stop.poll)
+        average = progress.weight_average
+        average.before_checkpoint(
+            lambda: self._measurer.validation_loss(progress.algorithm, step, run.stop.poll)
+        )
+        with average.applied(progress.algorithm):
+            measured = self._measurer.measure(progress.algorithm, step, run.stop.poll)
         figures = progress.schedule.figures(progress.stage, step, measured.figures, measured.validation_loss)
         if figures is None:
             return False

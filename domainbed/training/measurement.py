@@ -55,9 +55,8 @@ class Measurer:
 
         confusion = {}
         for env, parts in tests.items():
-            whole = Outputs(
-                *(torch.cat([getattr(p, name) for p in parts.values()]) for name in ("logits", "labels"))
-            )
+            logits, labels = zip(*((part.logits, part.labels) for part in parts.values()))
+            whole = Outputs(torch.cat(logits), torch.cat(labels))
             figures[f"env{env}_all_acc"] = whole.accuracy()
             confusion[str(env)] = {"in": _confusion(parts["in"]), "all": _confusion(whole)}
         return Measurement(figures, _mean_loss(validation), confusion)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from domainbed.errors import DomainBedError
+
 
 @contextlib.contextmanager
 def torch_settings(device: torch.device, threads: int, precision: str) -> Iterator[None]:
@@ -23,15 +25,24 @@ def torch_settings(device: torch.device, threads: int, precision: str) -> Iterat
         undo.callback(torch.set_flush_denormal, False)
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
-            tf32 = precision != "fp32"
-            undo.enter_context(
-                torch.backends.cudnn.flags(True, benchmark=False, deterministic=True, allow_tf32=tf32)
-            )
-            undo.callback(
-                setattr, torch.backends.cuda.matmul, "allow_tf32", torch.backends.cuda.matmul.allow_tf32
-            )
-            torch.backends.cuda.matmul.allow_tf32 = tf32
+            undo.enter_context(cuda_arithmetic(precision))
             torch.cuda.reset_peak_memory_stats(device)
+        yield
+
+
+@contextlib.contextmanager
+def cuda_arithmetic(precision: str) -> Iterator[None]:
+    cudnn, matmul, tf32 = torch.backends.cudnn, torch.backends.cuda.matmul, precision != "fp32"
+    wanted = [
+        (cudnn, "allow_tf32", tf32),
+        (matmul, "allow_tf32", tf32),
+        (cudnn, "deterministic", True),
+        (cudnn, "benchmark", False),
+    ]
+    with contextlib.ExitStack() as undo:
+        for backend, name, value in wanted:
+            undo.callback(setattr, backend, name, getattr(backend, name))
+            setattr(backend, name, value)
         yield
 
 
@@ -59,13 +70,30 @@ def compile_featurizers(algorithm: nn.Module) -> None:
     torch._functorch.config.donated_buffer = False  # many algorithms go backward through one graph twice
     for module in algorithm.modules():
         if hasattr(module, "n_outputs"):
-            module.compile()
+            _compile_training_mode(module)
+
+
+def _compile_training_mode(module: Any) -> None:
+    """Eval mode stays eager: an exported model must reproduce it, and ADS takes forward derivatives there."""
+    compiled = torch.compile(module._call_impl)
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        return (compiled if module.training else module._call_impl)(*arguments, **options)
+
+    module._compiled_call_impl = call  # where `Module.compile` puts it, and pickling leaves it out
+
+
+@contextlib.contextmanager
+def explaining_compile_limits() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "torch.compile" not in str(error) or "double backward" not in str(error):
+            raise
+        raise DomainBedError(
+            "this algorithm differentiates twice, which torch.compile cannot: drop --compile."
+        ) from error
 
 
 def peak_memory_gb(device: torch.device) -> float:
     return torch.cuda.max_memory_allocated(device) / 2**30 if device.type == "cuda" else 0.0
-
-
-def uncompiled(compiled: bool) -> contextlib.AbstractContextManager[Any]:
-    """Evaluation stays eager, so that an exported model reproduces it."""
-    return torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext()

@@ -172,7 +172,7 @@ def _keep_on_device(data: Data, device: torch.device) -> None:
 @contextlib.contextmanager
 def _recording_failure(folder: RunFolder) -> Iterator[None]:
     try:
-        with explaining_missing_hparams():
+        with explaining_missing_hparams(), numerics.explaining_compile_limits():
             yield
     except Interrupted:
         raise

@@ -6,11 +6,9 @@ import pickle
 import cloudpickle
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tests.algorithms.support import CLASSES, EARLY, NAMES, batches, build, seed
+from tests.meta_device import CountedReads, OneDevice, move_to_meta
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
 
@@ -72,37 +70,10 @@ def test_a_pickled_copy_continues_bit_for_bit(name):
     torch.testing.assert_close(algorithm.state_dict(), copy.state_dict(), atol=0, rtol=0)
 
 
-class CountedReads(TorchFunctionMode):
-    """Answers the two ways to read a meta tensor that we allow. Any other, such as `if tensor`, raises."""
-
-    def __init__(self):
-        super().__init__()
-        self.reads = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func in (torch.Tensor.item, torch.Tensor.tolist) and args[0].is_meta:
-            self.reads += 1
-            return 0 if func is torch.Tensor.item else [0.0] * len(args[0])
-        assert func is not torch.tensor, "a tensor made from host data is a blocking copy"
-        return func(*args, **(kwargs or {}))
-
-
-class OneDevice(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
-        assert len({tensor.device for tensor in tensors if tensor.dim()}) <= 1, func
-        return result
-
-
 def test_a_step_stays_on_the_device_and_reads_it_once(name):
     # Meta tensors hold no values, so whatever depends on one fails. Fused Adam does not accept them.
     algorithm = build(name, optimizer="sgd", urm_discriminator_optimizer="sgd", **EARLY)
-    torch.__future__.set_swap_module_params_on_conversion(True)
-    try:
-        algorithm.to("meta")
-    finally:
-        torch.__future__.set_swap_module_params_on_conversion(False)
+    move_to_meta(algorithm)
     minibatches = [(x.to("meta"), y.to("meta")) for x, y in batches()]
     with CountedReads():
         algorithm.update(minibatches)

@@ -29,6 +29,10 @@ class Noisy(torch.utils.data.Dataset):
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_worker_processes_give_the_same_batches_from_any_step(device):
     splits = [split_of(as_environment(Noisy(), "noisy"), env, device) for env in range(2)]
+    splits.append(split_of(numbered(5), 2, device))
+    splits[-1].environment.keep_on(
+        torch.device(device), budget=1000
+    )  # which only the trainer itself may read
     direct = list(training_batches(Feeder(splits, 0, True), Sampling(4, seed=1), range(5)))
     prefetched = list(training_batches(Feeder(splits, 2, True), Sampling(4, seed=1), range(2, 5)))
     torch.testing.assert_close(direct[2:], prefetched, rtol=0, atol=0)

@@ -245,3 +245,26 @@ def test_bf16_is_recorded_and_changes_the_numbers_a_little(train, algorithm, dev
     )
     assert rounded["args"]["precision"] == "bf16"
     assert rounded["loss"] != exact["loss"] and rounded["loss"] == pytest.approx(exact["loss"], rel=0.2)
+
+
+def test_a_compiled_run_trains_alike_and_resumes(train, monkeypatch):
+    from domainbed import DomainBedError
+    from domainbed.training.stopping import Interrupted
+
+    graphs, real_compile = [], torch.compile
+
+    def tracing_backend(graph, inputs):  # all of torch.compile but its slow code generation
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda function: real_compile(function, backend=tracing_backend))
+    flags = {"algorithm": "ParetoDANN", "steps": 3, "checkpoint_freq": 1}
+    with pytest.raises(Interrupted):
+        train("compiled", compile=True, stop_after=2, **flags)
+    compiled, eager = train("compiled", compile=True, **flags), train(**flags)
+    assert graphs and weights(compiled).keys() == weights(eager).keys()
+    assert [r["loss"] for r in compiled.records()] == pytest.approx(
+        [r["loss"] for r in eager.records()], rel=1e-3
+    )
+    with pytest.raises(DomainBedError, match="drop --compile"):
+        train(algorithm="IGA", compile=True)
