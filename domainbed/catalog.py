@@ -36,7 +36,9 @@ _UPSTREAM = (
     DatasetEntry("OfficeHome", _names("A C P R"), checkpoint_freq=300),
     DatasetEntry("TerraIncognita", _names("L100 L38 L43 L46"), checkpoint_freq=300),
     DatasetEntry("DomainNet", _names("clip info paint quick real sketch"), checkpoint_freq=1000),
-    DatasetEntry("SVIRO", _names("aclass escape hilux i3 lexus tesla tiguan tucson x5 zoe"), checkpoint_freq=300),
+    DatasetEntry(
+        "SVIRO", _names("aclass escape hilux i3 lexus tesla tiguan tucson x5 zoe"), checkpoint_freq=300
+    ),
     DatasetEntry("WILDSCamelyon", tuple(f"hospital_{i}" for i in range(5))),
     DatasetEntry("WILDSFMoW", tuple(f"region_{i}" for i in range(6))),
     *(

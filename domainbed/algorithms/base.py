@@ -26,7 +26,9 @@ class Algorithm(nn.Module):
         super().__init_subclass__(**options)
         REGISTRY.add(cls)
 
-    def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: HParams) -> None:
+    def __init__(
+        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: HParams
+    ) -> None:
         super().__init__()
         self.hparams = hparams
 
