@@ -35,7 +35,7 @@ class Registry:
     def add(self, cls: type) -> None:
         if is_built_in(cls):
             self._built_in[cls.__name__] = cls
-        else:
+        elif not cls.__module__.startswith("torch."):  # which subclasses modules to trace or wrap them
             self._plugins[qualified_name(cls)] = cls
 
     def built_in(self, name: str) -> type | None:

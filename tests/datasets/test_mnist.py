@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
-from domainbed import DomainBedError, datasets
+from domainbed import DomainBedError, datasets, train
 from domainbed.datasets.mnist import FILES
 
 # Recorded from DomainBed, built after torch.manual_seed(0): a digest of all pixels and labels.
@@ -60,3 +60,31 @@ def test_a_damaged_file_is_named(mnist, tmp_path):
     (tmp_path / "MNIST/raw" / FILES[1]).write_bytes(b"<html>")
     with pytest.raises(DomainBedError, match=f"{FILES[1]} is damaged"):
         datasets.RotatedMNIST(tmp_path, [0], {})
+
+
+# The sources are +90% alone, since -90% contradicts it; and 0° and 30°, on either side of the target.
+@pytest.mark.parametrize(
+    "name, held_out, steps, chance",
+    [("ColoredMNIST", [1, 2], 100, 0.5), ("RotatedMNIST", [1, 3, 4, 5], 200, 0.1)],
+)
+def test_erm_learns_real_digits(mnist, tmp_path, name, held_out, steps, chance):
+    class FewDigits(datasets.get_dataset_class(name)):
+        """Evaluating all 70,000 would take minutes."""
+
+        def __init__(self, root, test_envs, hparams):
+            super().__init__(root, test_envs, hparams)
+            sizes = [200 if env == 1 else 10 if env in test_envs else 500 for env in range(len(self))]
+            self.datasets = [
+                Subset(environment, range(size)) for environment, size in zip(self.datasets, sizes)
+            ]
+
+    flags = {
+        "hparams": {"batch_size": 8},
+        "eval": "lean",
+        "selection_scores": "off",
+        "checkpoint_freq": steps,
+    }
+    run = train(
+        dataset=FewDigits, data_dir=mnist, test_envs=held_out, steps=steps, output_dir=tmp_path, **flags
+    )
+    assert run.records()[-1]["env1_all_acc"] > chance + 0.2

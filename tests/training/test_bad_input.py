@@ -4,13 +4,19 @@ import numpy as np
 import pytest
 
 import domainbed
+from domainbed import plugins
 from domainbed.algorithms import ERM
+from domainbed.algorithms.base import REGISTRY
 from domainbed.runs.folder import RunFolder
 from domainbed.scripts import train
 
 
 @pytest.fixture
-def run(tmp_path, toy_plugin, capsys):
+def run(tmp_path, toy_plugin, capsys, monkeypatch):
+    # Other tests' plugins reuse built-in names, which would add warnings here.
+    monkeypatch.setattr(REGISTRY, "_plugins", {})
+    monkeypatch.setattr(plugins, "_loaded", {})
+
     def command(flags):
         base = ["--dataset", "ToyWindows", "--steps", "1", "--output_dir", str(tmp_path / "run")]
         return train.main([*base, "--plugins", toy_plugin, *shlex.split(flags)]), capsys.readouterr().err
