@@ -44,7 +44,7 @@ def sensor_sweep(bench: Bench) -> Iterator[str]:
         sharing = ("--jobs_per_gpu", 4) if bench.device == "cuda" else ()
         return bench.ours(*_LAUNCH, *_LOCAL, *flags, *sharing, "--output_dir", bench.new_folder())
 
-    workers = min((0, 1, 2), key=lambda workers: upstream_job(workers, 0, 201).seconds)
+    workers = min((0, 1, 2), key=lambda workers: upstream_job(workers, 0, 101).seconds)
     # Upstream's local launcher runs one job after another.
     theirs, ours = bench.interleaved(
         lambda: one_after_another([upstream_job(workers, env, 1001) for env in range(4)]), our_sweep
@@ -59,10 +59,10 @@ def tiny_jobs(bench: Bench) -> Iterator[str]:
         tiny = ("--datasets", "Debug28", "--data_dir", "none", "--steps", 1, "--hparams", '{"batch_size": 2}')
         return (*_LAUNCH, *_LOCAL, *tiny, "--n_trials", trials, "--output_dir", bench.new_folder())
 
-    theirs, ours = bench.interleaved(lambda: bench.upstream(*flags(20)), lambda: bench.ours(*flags(20)))
-    yield row(
-        "60 tiny jobs, per job", *(replace(timing, seconds=timing.seconds / 60) for timing in (theirs, ours))
-    )
+    # Upstream starts a process per job, one after another, so its time per job does not depend on their number.
+    theirs, ours = bench.interleaved(lambda: bench.upstream(*flags(2)), lambda: bench.ours(*flags(20)))
+    theirs, ours = replace(theirs, seconds=theirs.seconds / 6), replace(ours, seconds=ours.seconds / 60)
+    yield row("60 tiny jobs, per job", theirs, ours, "launcher included; upstream on 6 of the jobs")
 
 
 def _inner_time(bench: Bench, what: str) -> list[Timing]:

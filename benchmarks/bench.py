@@ -5,12 +5,20 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parent.parent
+
+# A child's peak memory starts at its parent's, so a small process stands between.
+_MEASURE = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+status = subprocess.call(sys.argv[1:])
+print("", time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+sys.exit(status)
+"""
 
 
 @dataclass(frozen=True)
@@ -72,19 +80,9 @@ class Bench:
         environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         if self.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
-        command = [sys.executable, *map(str, arguments)]
-        with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-            started = time.perf_counter()
-            process = subprocess.Popen(
-                command, cwd=self.scratch, env=environment, stdout=output, stderr=errors
-            )
-            _, status, usage = os.wait4(process.pid, 0)
-            seconds = time.perf_counter() - started
-            process.returncode = os.waitstatus_to_exitcode(status)
-            output.seek(0)
-            errors.seek(0)
-            if process.returncode:
-                sys.exit(f"{' '.join(command)} failed:\n{errors.read()[-2000:]}")
-            return Timing(
-                seconds, usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20), output.read()
-            )
+        command = [sys.executable, "-S", "-c", _MEASURE, sys.executable, *map(str, arguments)]
+        result = subprocess.run(command, cwd=self.scratch, env=environment, capture_output=True, text=True)
+        if result.returncode:
+            sys.exit(f"python {' '.join(map(str, arguments))} failed:\n{result.stderr[-2000:]}")
+        seconds, peak = map(float, result.stderr.split()[-2:])
+        return Timing(seconds, peak / (2**30 if sys.platform == "darwin" else 2**20), result.stdout)

@@ -27,7 +27,7 @@ def _run(bench: Bench, data_dir: Path, dataset: str, steps: int, *flags: str) ->
 
 
 def methods(bench: Bench) -> Iterator[str]:
-    run = functools.partial(_run, bench, bench.data_dir, bench.sensor_dataset, 1001)
+    run = functools.partial(_run, bench, bench.data_dir, bench.sensor_dataset, 500)
     runs = {
         name: ("--algorithm", name)
         for name in ("DANN_GRL", "ParetoDANN", "CORAL", "ParetoCORAL", "ERM", "ADS")
@@ -48,7 +48,7 @@ def methods(bench: Bench) -> Iterator[str]:
             f"{method} against {baseline}",
             timings[baseline],
             timings[method],
-            "1,001 steps, one core",
+            "500 steps, one core",
             as_cost=True,
         )
 

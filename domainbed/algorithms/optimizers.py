@@ -1,5 +1,6 @@
 """The optimiser that a run's hyperparameters ask for."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,13 +13,19 @@ from domainbed.hparams import HParams
 class _FusedAdam(torch.optim.Adam):
     """Adam or AdamW in one kernel."""
 
+    # torch wraps these to keep its compiler out of them, and the wrappers take two seconds to import it.
+    add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
+    zero_grad = inspect.unwrap(torch.optim.Adam.zero_grad)
+    _step = inspect.unwrap(torch.optim.Adam.step)
+
+    @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         # The kernel walks raw memory, so a gradient that was assigned by hand must be laid out as its parameter.
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None and parameter.grad.stride() != parameter.stride():
                     parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
-        return super().step(closure)
+        return self._step(closure)
 
 
 def make_optimizer(parameters: Iterable[Tensor], hparams: HParams, **overrides: Any) -> torch.optim.Optimizer:

@@ -17,7 +17,7 @@ _LIBRARIES = ("torch.", "torchvision.", "timm.")
 
 def run_fast(network: nn.Module, x: Tensor) -> Tensor:
     """`network(x)`, channels-last where that is faster. The results differ by float32 rounding."""
-    if _is_traced(x):
+    if is_traced(x):
         return network(x)
     if not _prefers_channels_last(x.device) or any(map(_may_look_at_activations, network.modules())):
         return network(x.contiguous())
@@ -37,7 +37,7 @@ class _FastConvolutions(TorchFunctionMode):
         return func(x, _with_contiguous_gradient(weight), bias, *geometry)
 
 
-def _is_traced(x: Tensor) -> bool:
+def is_traced(x: Tensor) -> bool:
     """Compilers and exporters choose their own layouts, and torch.func its own kernels."""
     return (
         torch.compiler.is_compiling()

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from domainbed.hparams import HParams
 from domainbed.networks.standardize import Standardize
+from domainbed.networks.time_convolution import TimeConvolution
 
 
 def is_sensor_shape(input_shape: Sequence[int]) -> bool:
@@ -21,7 +22,9 @@ class _Block(nn.Module):
     def __init__(self, in_channels: int, out_channels: int, kernel: int, length: int) -> None:
         super().__init__()
         kernel = min(kernel, (length + 1) // 2)
-        self.conv = nn.Conv2d(in_channels, out_channels, (1, kernel), bias=False)  # BatchNorm cancels a bias
+        self.conv = TimeConvolution(
+            in_channels, out_channels, kernel
+        )  # no bias, which BatchNorm would cancel
         self.norm = nn.BatchNorm2d(out_channels)
         self.pool = min(2, length - kernel + 1)
         self.out_length = (length - kernel + 1) // self.pool
@@ -49,4 +52,5 @@ class SensorCNN(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = (x.unsqueeze(2) if x.dim() == 3 else x).contiguous(memory_format=torch.channels_last)
         x = F.relu(self.block1(self.standardize(x)))
-        return self.activation(F.relu(self.block2(x).flatten(1)))
+        # Features are ordered by time and then channel, as they lie in memory.
+        return self.activation(F.relu(self.block2(x)).permute(0, 2, 3, 1).flatten(1))

@@ -21,7 +21,7 @@ def test_each_call_gets_a_fresh_process_with_torch_ready(warm_workers, monkeypat
     monkeypatch.setenv("SET_AFTER_THE_SERVER_STARTED", "yes")
     evaluate(warm_workers, "setattr(__import__('torch'), 'left_behind', 1)")
     facts = """(lambda sys, os, torch: [
-        hasattr(torch, 'left_behind'), 'torch._dynamo' in sys.modules, torch.cuda.is_initialized(),
+        hasattr(torch, 'left_behind'), 'domainbed.training.run' in sys.modules, torch.cuda.is_initialized(),
         torch.get_num_threads(), __import__('multiprocessing').current_process().daemon,
         os.environ['SET_AFTER_THE_SERVER_STARTED'], os.getcwd(),
     ])(*map(__import__, ['sys', 'os', 'torch']))"""

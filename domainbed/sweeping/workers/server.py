@@ -19,10 +19,10 @@ from typing import IO
 from domainbed.sweeping.workers import child
 from domainbed.sweeping.workers.protocol import STOP_SIGNALS, Call, Ended, Signal
 
-# Building any optimiser imports torch._dynamo, which takes as long as torch itself.
-_PRELOADED = ("torch", "torch._dynamo", "domainbed.training.run", "domainbed.scripts.train")
+_PRELOADED = ("torch", "domainbed.training.run", "domainbed.scripts.train")
 # What one worker imports from these, the server imports for the next. They do nothing else on import.
-_SAFE_TO_SHARE = ("numpy", "scipy", "PIL", "torchvision", "timm", "filelock")
+# torch's own optimisers import torch._dynamo, which takes as long as torch itself.
+_SAFE_TO_SHARE = ("numpy", "scipy", "PIL", "torchvision", "timm", "filelock", "torch._dynamo")
 _STDERR_KEPT = 20_000
 
 
@@ -93,8 +93,12 @@ class _Server:
             worker.stderr.seek(max(0, worker.stderr.seek(0, os.SEEK_END) - _STDERR_KEPT))
             stderr = worker.stderr.read().decode(errors="replace")
         if self._warm:
-            self._wanted.update({name: None for name in modules if name.partition(".")[0] in _SAFE_TO_SHARE})
+            self._wanted.update({name: None for name in modules if _is_safe_to_share(name)})
         self._launcher.send(Ended(worker.id, exit_code, value, stderr))
+
+
+def _is_safe_to_share(module: str) -> bool:
+    return module in _SAFE_TO_SHARE or module.partition(".")[0] in _SAFE_TO_SHARE
 
 
 def _preload(modules: Iterable[str]) -> None:
