@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from domainbed import atomic
+from domainbed.cache_folder import cache_folder
 from domainbed.datasets.staging import locked
 from domainbed.errors import DomainBedError, warn_once
 
@@ -54,8 +55,7 @@ def not_growing() -> Iterator[None]:
 
 
 def _folder() -> Path:
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("DOMAINBED_CACHE") or Path(user_cache, "domainbed"), f"images-v{_VERSION}")
+    return cache_folder(f"images-v{_VERSION}")
 
 
 def _limit() -> float:

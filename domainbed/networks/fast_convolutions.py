@@ -59,13 +59,17 @@ def _prefers_channels_last(device: torch.device) -> bool:
 
 def _may_look_at_activations(module: nn.Module) -> bool:
     """True for a layer that a plugin has hooked, patched or put in."""
+    return is_hooked(module) or not type(module).__module__.startswith(_LIBRARIES)
+
+
+def is_hooked(module: nn.Module) -> bool:
     hooks = (
         module._forward_hooks,
         module._forward_pre_hooks,
         module._backward_hooks,
         module._backward_pre_hooks,
     )
-    return any(hooks) or "forward" in vars(module) or not type(module).__module__.startswith(_LIBRARIES)
+    return any(hooks) or "forward" in vars(module)
 
 
 def _with_contiguous_gradient(tensor: Tensor) -> Tensor:

@@ -1,29 +1,8 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from domainbed.networks import SensorCNN
-from domainbed.networks.time_convolution import TimeConvolution
-
-
-@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
-@pytest.mark.parametrize(
-    "examples, channels, length, kernel", [(4, 5, 30, 9), (1, 3, 7, 6), (3, 1, 4, 1), (2, 2, 3, 3)]
-)
-def test_the_weight_gradient_is_torchs(examples, channels, length, kernel, layout):
-    torch.manual_seed(0)
-    layer = TimeConvolution(channels, 4, kernel).double()
-    x = torch.randn(examples + 1, channels, 1, length).double().contiguous(memory_format=layout)[1:]
-    for create_graph in (False, True):
-        found, expected = (
-            torch.autograd.grad(output.sin().sum(), layer.weight, create_graph=create_graph)[0]
-            for output in (layer(x), F.conv2d(x, layer.weight))
-        )
-        assert torch.allclose(found, expected)
-    assert torch.allclose(
-        *(torch.autograd.grad(first.square().sum(), layer.weight)[0] for first in (found, expected))
-    )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,52 @@
+"""Compiling one of our C files for this processor, once for all jobs. Torch can always do the work instead."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+from domainbed import atomic
+from domainbed.cache_folder import cache_folder
+
+_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp-simd", "-fPIC")
+_TIMEOUT_SECONDS = 120
+
+
+@functools.cache
+def load(source: str, **constants: int) -> ctypes.CDLL | None:
+    """The library made from `source`, a file beside this one, or None without a working `$CC` or `cc`."""
+    path = Path(__file__).with_name(source)
+    try:
+        command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
+        command += [f"-D{name}={value}" for name, value in constants.items()]
+        # The macros name the compiler and the processor's features, so unlike machines can share a cache.
+        macros = sorted(_run([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines())
+        name = hashlib.sha256(repr((command, macros, path.read_bytes())).encode()).hexdigest() + ".so"
+        command += ["-shared", str(path), "-lm"]
+        with contextlib.suppress(OSError):
+            return _library(cache_folder("kernels-v1") / name, command)
+        # A read-only cache must not change a run's rounding.
+        with tempfile.TemporaryDirectory() as folder:
+            return _library(Path(folder, name), command)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+
+
+def _library(path: Path, command: list[str]) -> ctypes.CDLL:
+    if not path.is_file():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.replacing(path) as scratch:
+            scratch.touch()  # an OSError, where the compiler's own failure would not be one
+            _run([*command, "-o", str(scratch)])
+    return ctypes.CDLL(str(path.absolute()))
+
+
+def _run(command: list[str]) -> bytes:
+    return subprocess.run(
+        command, check=True, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS
+    ).stdout
