@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from domainbed.datasets.base import MultipleDomainDataset
+from domainbed.datasets.cache import cached_bytes
 from domainbed.datasets.environment import ArrayEnvironment
 from domainbed.datasets.locations import Root, data_folder, missing
 from domainbed.errors import DomainBedError
@@ -20,6 +21,8 @@ FILES = tuple(f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in (
 _SIDE = 28
 _PLACES = ("MNIST/raw", "MNIST/MNIST/raw", "raw")
 _LABEL_NOISE = 0.25
+
+Transform = Callable[[Tensor, Tensor, Any], Any]
 
 
 class ByteEnvironment(ArrayEnvironment):
@@ -43,7 +46,7 @@ class MultipleEnvironmentMNIST(MultipleDomainDataset, register=False):
         self,
         root: Root,
         environments: Sequence[Any],
-        dataset_transform: Callable[[Tensor, Tensor, Any], Any],
+        dataset_transform: Transform,
         input_shape: tuple[int, ...],
         num_classes: int,
     ) -> None:
@@ -59,13 +62,16 @@ class MultipleEnvironmentMNIST(MultipleDomainDataset, register=False):
         order = torch.randperm(len(labels)).numpy()
         hands = [order[start :: len(environments)] for start in range(len(environments))]
         self.datasets = [
-            dataset_transform(
-                torch.from_numpy(images[hand]), torch.from_numpy(labels[hand]).long(), environment
-            )
+            self._deal(images, hand, torch.from_numpy(labels[hand]).long(), environment, dataset_transform)
             for hand, environment in zip(hands, environments)
         ]
         self.input_shape, self.num_classes = input_shape, num_classes
         self.preprocessing = {"kind": "arrays"}
+
+    def _deal(
+        self, images: np.ndarray, hand: np.ndarray, labels: Tensor, environment: Any, transform: Transform
+    ) -> Any:
+        return transform(torch.from_numpy(images[hand]), labels, environment)
 
 
 class ColoredMNIST(MultipleEnvironmentMNIST):
@@ -98,6 +104,17 @@ class RotatedMNIST(MultipleEnvironmentMNIST):
         turned = images if angle == 0 else torch.from_numpy(_rotated(images.numpy(), angle))
         return ByteEnvironment(turned[:, None], labels)
 
+    def _deal(
+        self, images: np.ndarray, hand: np.ndarray, labels: Tensor, environment: Any, transform: Transform
+    ) -> Any:
+        """Each seed deals other digits to an angle, so the cache holds all of them at every angle."""
+        if environment and getattr(transform, "__func__", None) is RotatedMNIST.rotate_dataset:
+            key = f"MNIST {self.data_fingerprint} turned by {environment}"
+            turned = cached_bytes(key, images.size, lambda: [_rotated(images, environment).tobytes()])
+            if turned is not None:
+                return ByteEnvironment(torch.from_numpy(turned.reshape(images.shape)[hand])[:, None], labels)
+        return super()._deal(images, hand, labels, environment, transform)
+
 
 def read_mnist(folder: Path) -> tuple[np.ndarray, np.ndarray]:
     """The training and test digits together: (n, 28, 28) and (n,), both uint8."""
@@ -109,13 +126,13 @@ def read_mnist(folder: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _read_idx(path: Path, example: tuple[int, ...]) -> np.ndarray:
-    content = path.read_bytes()
-    count, header = int.from_bytes(content[4:8]), 8 + 4 * len(example)
-    if content[:4] != bytes([0, 0, 8, 1 + len(example)]) or len(content) != header + count * math.prod(
-        example
-    ):
+    with open(path, "rb") as file:
+        start = file.read(8)
+    count, header = int.from_bytes(start[4:]), 8 + 4 * len(example)
+    size = header + count * math.prod(example)
+    if start[:4] != bytes([0, 0, 8, 1 + len(example)]) or path.stat().st_size != size:
         raise DomainBedError(f"{path} is damaged: delete the MNIST folder and download it again.")
-    return np.frombuffer(content, np.uint8, offset=header).reshape(count, *example)
+    return np.memmap(path, np.uint8, mode="r")[header:].reshape(count, *example)
 
 
 def _rotated(images: np.ndarray, degrees: float) -> np.ndarray:
