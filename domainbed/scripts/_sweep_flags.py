@@ -78,6 +78,7 @@ def _add_job_flags(parser: argparse.ArgumentParser) -> None:
         parser, "uda_holdout_fraction", "the share of a test environment used unlabelled (0)", type=float
     )
     add_flag(parser, "skip_model_save", "keep no model files", action="store_true")
+    add_flag(parser, "save_model_every_checkpoint", "also write model_stepN.pkl", action="store_true")
     add_run_options(parser)
 
 

@@ -15,7 +15,7 @@ from domainbed.training.config import EXECUTION_OPTIONS
 TrainArgs = dict[str, Any]
 
 # These travel in a job's command, but cannot change its records.
-UNHASHED = frozenset({*EXECUTION_OPTIONS, "skip_model_save"})
+UNHASHED = frozenset({*EXECUTION_OPTIONS, "skip_model_save", "save_model_every_checkpoint"})
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 

@@ -28,7 +28,7 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     "true or false": (
         (bool,),
         "single_test_envs single_source fixed_hparams compile skip_model_save skip_data_check detach "
-        "skip_confirmation",
+        "skip_confirmation save_model_every_checkpoint",
     ),
     "a list of names": ((list,), "datasets algorithms plugins"),
     'a list of numbers, or "none"': ((list,), "test_envs"),

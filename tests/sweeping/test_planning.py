@@ -68,6 +68,7 @@ def test_held_out_sets(sweep, flags, expected):
     ("flags", "same_folders"),
     [
         (["--device", "cpu", "--threads", 2, "--skip_model_save", "--workers", 3], True),
+        (["--save_model_every_checkpoint"], True),
         (["--eval", "full", "--vald_alpha", 0.2, "--uda_holdout_fraction", 0, "--precision", "fp32"], True),
         (["--eval", "lean"], False),
         (["--fixed_hparams"], False),

@@ -16,6 +16,7 @@ test_envs = [0]
 n_hparams = 1
 n_trials = 1
 steps = 9
+save_model_every_checkpoint = true
 device = "cpu"
 
 [hparams]
@@ -41,7 +42,7 @@ def test_a_file_plans_the_jobs_of_its_flags(sweep):
     assert sweep("launch", "--dry_run", REPOSITORY / "sweeps/dsads.toml").out == typed.out
 
 
-@pytest.mark.parametrize("file", sorted((REPOSITORY / "sweeps").glob("*.toml")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", sorted((REPOSITORY / "sweeps").rglob("*.toml")), ids=lambda file: file.name)
 def test_every_shipped_file_passes_the_checks(sweep, file):
     result = sweep("launch", file, *ONE_DRAW, "--dry_run")
     assert result.code == 0 and "Would launch" in result.out, result.err
@@ -56,6 +57,7 @@ def test_variants_overlay_the_file_and_flags_overlay_both(sweep):
     assert (states("out/base"), states("out/fast")) == (["done"], [])
     assert sweep("launch", *flags).out.startswith("4 jobs: 1 done, 0 incomplete, 3 not launched.")
 
+    assert {"model_step0.pkl", "model_step1.pkl"} <= set(runs("out/base")[0].file_names())
     for variant, lr in {"base": 0.01, "fast": 0.5}.items():
         last = runs(f"out/{variant}")[0].records()[-1]
         assert json.loads(last["args"]["hparams"]) == {"lr": lr, "weight_decay": 0.1, "batch_size": 4}
