@@ -24,18 +24,25 @@ def _mixup_guided(dataset: DatasetTraits) -> HParams:
         raise DomainBedError(
             f"--preset mixup_guided has recipes for sensor data and photographs, and {dataset.name} is neither."
         )
-    recipe |= {
-        "pareto_heads": "weighted",
-        "pareto_anchor": False,
-        "pareto_floor": 0.0,
-        "pareto_smoothing": 0.0,
-    }
-    return recipe | {"pareto_batches": 1, "optd_weight": 0.0, "optd_refresh": False}
+    recipe |= {"pareto_heads": "weighted", "pareto_anchor": False, "pareto_batches": 1}
+    recipe |= {"pareto_floor": 0.0, "pareto_smoothing": 0.0}
+    return recipe | {"optd_alpha": 0.2, "optd_size": 0, "optd_weight": 0.0, "optd_refresh": False}
+
+
+def _robust(dataset: DatasetTraits) -> HParams:
+    """Our best setting for sensor data: rotated body units and a moving average of the weights."""
+    if dataset.family != "sensors":
+        raise DomainBedError(
+            f"--preset robust is for sensor data, and {dataset.name} is not. "
+            """For its weight averaging alone, pass --hparams '{"weight_average": "ema"}'."""
+        )
+    return {"weight_average": "ema", "weight_average_decay": 0.99, "augment_rotation": 0.4}
 
 
 PRESETS: dict[str, Callable[[DatasetTraits], HParams]] = {
     "domainbed2020": _domainbed2020,
     "mixup_guided": _mixup_guided,
+    "robust": _robust,
 }
 
 

@@ -73,8 +73,8 @@ class ADS(Algorithm):
         "ads_scale": HParam(16.0, above=0),
         "ads_margin": HParam(0.2, at_least=0),
         "ads_every": HParam(100, at_least=1),
-        "ads_pool": HParam(2048, at_least=2),
-        "ads_rounds": HParam(5, at_least=1),
+        "ads_pool": HParam(1024, at_least=2),
+        "ads_rounds": HParam(2, at_least=1),
         "ads_split": HParam("adversarial", options=("adversarial", "loss", "random")),
         "ads_balanced": HParam(False),
         "ads_batch": HParam(0.5, above=0),  # each side's batch, as a share of ERM's

@@ -21,12 +21,13 @@ from domainbed.randomness import separate_streams
 from domainbed.seeds import seed_hash
 
 GUIDE_HPARAMS = {
-    "optd_alpha": HParam(0.2, choice(0.1, 0.2, 0.5, 1.0, 10.0), above=0),
-    "optd_size": HParam(0, at_least=0),  # 0: the training set's size, capped for large inputs
-    "optd_weight": HParam(0.0, at_least=0),
-    "optd_refresh": HParam(False),
+    "optd_alpha": HParam(1.0, choice(0.1, 0.2, 0.5, 1.0, 10.0), above=0),
+    "optd_size": HParam(1024, at_least=0),  # 0: the training set's size, capped for large inputs
+    "optd_weight": HParam(1.0, at_least=0),
+    "optd_batch": HParam(0.25, above=0),  # the batch that `optd_weight` trains on, as a share of the step's
+    "optd_refresh": HParam(True),
     "pareto_batches": HParam(1, at_least=1),
-    "pareto_smoothing": HParam(0.0, at_least=0, below=1),
+    "pareto_smoothing": HParam(0.9, at_least=0, below=1),
     "pareto_floor": HParam(0.0, at_least=0, at_most=1),
     "pareto_every": HParam(100, at_least=1),
     "pareto_guide": HParam("whole", options=("whole", "batch")),
@@ -113,7 +114,7 @@ class ParetoGuide:
         """`optd_weight` times the loss on a batch of OPTD, or None if that weight is 0."""
         if not model.hparams["optd_weight"]:
             return None
-        batch = self._optd_batch(_rows(minibatches))
+        batch = self._optd_batch(max(2, round(model.hparams["optd_batch"] * _rows(minibatches))))
         return model.hparams["optd_weight"] * batch.losses(model.predict(batch.x)).mean()
 
     def metrics(self, names: Sequence[str]) -> Metrics:

@@ -90,6 +90,20 @@ def test_the_featurizer_follows_omega_and_the_heads_their_own_losses(heads, anch
         )
 
 
+def test_the_whole_network_also_trains_on_a_small_batch_of_optd(monkeypatch):
+    drawn, real_batch = [], mixup.MixupSet.batch
+    monkeypatch.setattr(mixup.MixupSet, "batch", lambda *given: drawn.append(real_batch(*given)) or drawn[-1])
+    settings = {"pareto_objectives": "pooled", "optd_weight": 0.7, "optd_batch": 0.25}
+    model = build("ParetoERM", **PLAIN_SGD, **settings)
+    before, pool = copy.deepcopy(model), pool_of(minibatches(0))
+    model.update(minibatches(0))
+    mixed = drawn[-1]
+    loss = F.cross_entropy(before.predict(pool.x), pool.labels)
+    loss += 0.7 * mixed.losses(before.predict(mixed.x)).mean()
+    assert len(mixed.x) == 6
+    assert_stepped(before.network, model.network, flat_gradient(loss, before.network))
+
+
 def test_the_program_is_given_the_featurizers_gradients_and_optds(monkeypatch):
     given, sets = [], []
     real_solve, real_optd = pareto.solve, mixup.optd

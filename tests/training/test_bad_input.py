@@ -51,6 +51,7 @@ def run(tmp_path, toy_plugin, capsys, monkeypatch):
         ("--vald_alpha nan", "above 0"),
         ("--task domain_adaptation", "--uda_holdout_fraction above 0"),
         ("--preset mixup-guided", "Did you mean mixup_guided?"),
+        ("--preset robust --dataset Debug28", "is for sensor data"),
         ("--device gpu", "auto, cpu, mps"),
         ("--device cuda:99", "pass --device cpu"),
         ("--plugins missing.py", "does not exist"),
