@@ -26,7 +26,10 @@ Summary = dict[str, Any]
 
 def read_summaries(study: str) -> list[Summary]:
     path = RESULTS / f"{study}.jsonl"
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    summaries = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    if any(summary.get("format_version", 0) > FORMAT_VERSION for summary in summaries):
+        sys.exit(f"{path} was written by a newer release.")
+    return summaries
 
 
 def records_of(summary: Summary) -> list[dict[str, Any]]:
@@ -81,11 +84,8 @@ def main(file: str, *flags: str) -> int:
         while True:
             try:
                 return sweep.wait(timeout=60)
-            except (
-                subprocess.TimeoutExpired,
-                KeyboardInterrupt,
-            ):  # Ctrl-C reaches the sweep too, which stops
-                continue
+            except (subprocess.TimeoutExpired, KeyboardInterrupt):
+                continue  # Ctrl-C reaches the sweep too, which stops
             finally:
                 _save(output.name, output)
 

@@ -1,91 +1,146 @@
-"""Print Markdown tables from the run summaries in sweeps/results/.
+"""Print a Markdown table from the run summaries in sweeps/results/.
 
-    python sweeps/tabulate.py development_guidance --baseline development_baselines
+    python sweeps/tabulate.py variants development_guidance --baseline development_baselines
+    python sweeps/tabulate.py targets dsads_final
+    python sweeps/tabulate.py selection dsads_final
 
-Accuracy is on the whole target, in percent. A difference is the row under `mixup` minus its unguided
-counterpart (or ERM) under `iid`, paired by target and trial, with Student's 95% interval over those pairs.
+Accuracy is on the whole target, in percent, and ± is Student's 95% interval. A difference is paired by
+target and trial: the row under `mixup`, minus its unguided counterpart (or else ERM) under `iid`.
 """
 
 import argparse
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from statistics import mean
 
-from scipy import stats
-from study import read_summaries, records_of
+from study_runs import Cell, Run, by_setting, read_runs
 
-from domainbed.model_selection import checkpoint_methods
+from domainbed.results.statistics import interval
 
 _COUNTERPART = {"ParetoDANN": "DANN_GRL", "ParetoCORAL": "CORAL"}
-_COLUMNS = ("iid", "mixup", "late", "worst late")
+# Lu et al.'s Tables 1 and 2, at 15,000 steps: the guided algorithms under `mixup`, the others under `iid`.
+_PUBLISHED = {
+    "ERM": {"DSADS": 82.60, "USCHAD": 72.07},
+    "ANDMask": {"DSADS": 81.38, "USCHAD": 70.72},
+    "GILE": {"DSADS": 74.65, "USCHAD": 70.08},
+    "DANN_GRL": {"DSADS": 82.57, "USCHAD": 71.16},
+    "ParetoDANN": {"DSADS": 89.66, "USCHAD": 74.89},
+    "CORAL": {"DSADS": 86.60, "USCHAD": 71.47},
+    "ParetoCORAL": {"DSADS": 90.01, "USCHAD": 75.43},
+}
 
-Runs = dict[tuple[int, int], dict[str, float]]  # by target and trial: the accuracy under each way of choosing
-
-
-def read_study(study: str) -> dict[tuple[str, str], Runs]:
-    """The runs of each variant and algorithm."""
-    rows: dict[tuple[str, str], Runs] = defaultdict(dict)
-    for summary in read_summaries(study):
-        args, records = summary["args"], records_of(summary)
-        (target,) = args["test_envs"]
-        key = f"env{target}_all_acc"
-        late = [record[key] for record in records[len(records) // 2 :]]
-        chosen = {
-            method.KEY: max(records, key=method.checkpoint_score)[key] for method in checkpoint_methods()
-        }
-        chosen |= {
-            "late": mean(late),
-            "worst late": min(late),
-            "best": max(record[key] for record in records),
-        }
-        variant = summary["folder"].rpartition("/")[0]
-        rows[variant, args["algorithm"]][target, args["trial_seed"]] = {k: 100 * v for k, v in chosen.items()}
-    return rows
+Row = list[str]
 
 
 def with_interval(values: list[float], sign: str = "") -> str:
-    if len(values) < 2:
+    if not values:
         return ""
-    return f"{mean(values):{sign}.1f} ± {stats.t.ppf(0.975, len(values) - 1) * stats.sem(values):.1f}"
+    bounds = interval(values)
+    return f"{mean(values):{sign}.1f}" + (f" ± {bounds[1] - mean(values):.1f}" if bounds else "")
 
 
-def accuracy_rows(study: str, baseline: str) -> Iterator[list[str]]:
-    baselines = {algorithm: runs for (_, algorithm), runs in read_study(baseline).items()}
-    yield ["algorithm", "variant", "runs", *_COLUMNS, "difference"]
-    for (variant, algorithm), runs in sorted(read_study(study).items(), key=lambda row: row[0][::-1]):
-        against = baselines.get(_COUNTERPART.get(algorithm, "ERM"), {})
-        differences = [run["mixup"] - against[pair]["iid"] for pair, run in runs.items() if pair in against]
-        means = [f"{mean(run[column] for run in runs.values()):.1f}" for column in _COLUMNS]
-        yield [algorithm, variant, str(len(runs)), *means, with_interval(differences, "+")]
+def _mean(values: Iterable[float]) -> str:
+    values = list(values)
+    return f"{mean(values):.1f}" if values else ""
 
 
-def regret_rows(studies: list[str]) -> Iterator[list[str]]:
-    runs = [run for study in studies for runs in read_study(study).values() for run in runs.values()]
-    yield ["selection", "runs", "points below the run's best checkpoint", "difference from `iid`"]
-    for key in (method.KEY for method in checkpoint_methods()):
-        gain = with_interval([run[key] - run["iid"] for run in runs], "+") if key != "iid" else ""
-        yield [f"`{key}`", str(len(runs)), with_interval([run["best"] - run[key] for run in runs]), gain]
+def _over_trials(runs: dict[Cell, Run], rule: str) -> str:
+    """The mean over targets, with the interval of the trials that have all of them."""
+    targets = {target for target, _ in runs}
+    trials = [trial for trial in {trial for _, trial in runs} if all((t, trial) in runs for t in targets)]
+    return with_interval([mean(runs[target, trial].selected(rule) for target in targets) for trial in trials])
+
+
+def _difference(algorithm: str, runs: dict[Cell, Run], baselines: list[Run]) -> str:
+    against = by_setting(baselines).get((_COUNTERPART.get(algorithm, "ERM"), "default"), {})
+    pairs = [(run, against[cell]) for cell, run in runs.items() if cell in against]
+    return with_interval([run.selected("mixup") - other.selected("iid") for run, other in pairs], "+")
+
+
+def variant_rows(runs: list[Run], baselines: list[Run]) -> Iterator[Row]:
+    yield ["algorithm", "variant", "runs", "`iid`", "`mixup`", "late mean", "late worst", "difference"]
+    for (algorithm, variant), cells in by_setting(runs).items():
+        chosen = [_mean(run.selected(rule) for run in cells.values()) for rule in ("iid", "mixup")]
+        late = [run.late for run in cells.values()]
+        stability = [_mean(each.mean() for each in late), _mean([min(each.min() for each in late)])]
+        yield [
+            algorithm,
+            variant,
+            str(len(cells)),
+            *chosen,
+            *stability,
+            _difference(algorithm, cells, baselines),
+        ]
+
+
+def target_rows(runs: list[Run], baselines: list[Run]) -> Iterator[Row]:
+    targets = sorted({run.cell[0] for run in runs})
+    by_target = "`mixup` on " + " / ".join(map(str, targets))
+    yield ["algorithm", "runs", by_target, "`iid`", "`mixup`", "difference", "paper"]
+    for (algorithm, variant), cells in by_setting(runs).items():
+        each = [_mean(run.selected("mixup") for run in cells.values() if run.cell[0] == t) for t in targets]
+        published = None if variant == "robust" else _PUBLISHED.get(algorithm, {}).get(runs[0].dataset)
+        yield [
+            algorithm if variant == "default" else f"{algorithm}, {variant}",
+            str(len(cells)),
+            " / ".join(each),
+            _over_trials(cells, "iid"),
+            _over_trials(cells, "mixup"),
+            _difference(algorithm, cells, baselines),
+            f"{published:.1f}" if published else "",
+        ]
+
+
+def selection_rows(runs: list[Run], baselines: list[Run]) -> Iterator[Row]:
+    """Runs of one cell share their data, so the intervals are over cells, each the mean of its runs."""
+    yield ["rule", "runs", "regret within a run", "gain over `iid`", "regret across runs"]
+    for rule in dict.fromkeys(rule for run in runs for rule in run.scores):
+        cells: dict[tuple[str, Cell], list[Run]] = defaultdict(list)
+        for run in runs:
+            if rule in run.scores:
+                cells[run.dataset, run.cell].append(run)
+        within = [mean(run.target.max() - run.selected(rule) for run in cell) for cell in cells.values()]
+        gain = [mean(run.selected(rule) - run.selected("iid") for run in cell) for cell in cells.values()]
+        across = [
+            max(run.target.max() for run in cell) - _pick(cell, rule)
+            for cell in cells.values()
+            if rule != "last"
+        ]
+        yield [
+            f"`{rule}`",
+            str(sum(map(len, cells.values()))),
+            with_interval(within),
+            "" if rule == "iid" else with_interval(gain, "+"),
+            with_interval(across),
+        ]
+
+
+def _pick(runs: list[Run], rule: str) -> float:
+    """The accuracy of the run that scores highest; the mean of those that tie."""
+    best = max(run.scores[rule].max() for run in runs)
+    return mean(run.selected(rule) for run in runs if run.scores[rule].max() == best)
+
+
+TABLES = {"variants": variant_rows, "targets": target_rows, "selection": selection_rows}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("table", choices=TABLES)
     parser.add_argument("studies", nargs="+", help="names of files in sweeps/results/, without .jsonl")
-    parser.add_argument("--baseline", default="development_baselines")
     parser.add_argument(
-        "--regret", action="store_true", help="compare selection methods over all the studies"
+        "--baseline", help="the study whose variant `default` is compared with (the same one)"
     )
     args = parser.parse_args()
-    tables = (
-        [regret_rows(args.studies)]
-        if args.regret
-        else [accuracy_rows(s, args.baseline) for s in args.studies]
-    )
-    for header, *rows in tables:
-        for row in (header, ["---"] * len(header), *rows):
-            print(f"| {' | '.join(row)} |")
-        print()
+    studies = {name: read_runs(name) for name in (*args.studies, args.baseline) if name}
+    if empty := [name for name, runs in studies.items() if not runs]:
+        parser.error(f"sweeps/results/ has no runs of {empty[0]}: run its file with sweeps/study.py")
+    runs = [run for name in args.studies for run in studies[name]]
+    header, *rows = TABLES[args.table](runs, studies.get(args.baseline, runs))
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
 
 
 if __name__ == "__main__":
