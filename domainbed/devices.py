@@ -24,6 +24,13 @@ def pick_device(name: str) -> torch.device:
     return device
 
 
+def select_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """`x[rows]`, channels-last if `x` is. Rows are copied as whole blocks only in their order in memory."""
+    if x.is_contiguous():
+        return x.index_select(0, to_device(rows, x.device))
+    return x.movedim(1, -1).index_select(0, to_device(rows, x.device)).movedim(-1, 1)
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to CUDA through pinned memory, so that the host does not wait for the work already queued."""
     if device.type == "cuda" and tensor.device.type == "cpu":

@@ -64,7 +64,7 @@ class ParetoGuide:
         self._sources = sources
         self._seed = torch.initial_seed()  # the run's seed, read without advancing its stream
         self._step = -1
-        self._optd: mixup.MixupSet | None = None
+        self._optd: mixup.KeptMixupSet | None = None
         self._own_pool: Pool | None = None
         self._weights: dict[str, float] = {}
         self._log = {"optd_loss": 0.0, "pareto_guided": 0.0, "pareto_fallbacks": 0.0, "pareto_skipped": 0.0}
@@ -143,7 +143,7 @@ class ParetoGuide:
         if not hparams["optd_size"] and pool.inputs(torch.tensor([0])).numel() >= _LARGE_INPUT:
             size = min(size, _LARGE_INPUT_OPTD_SIZE)
         seed = seed_hash(self._seed, "optd", self._step)
-        self._optd = mixup.optd(pool, max(size, 2), hparams["optd_alpha"], seed)
+        self._optd = mixup.KeptMixupSet(mixup.optd(pool, max(size, 2), hparams["optd_alpha"], seed))
 
     def _pool(self) -> Pool:
         return self._own_pool or self._sources.pool()

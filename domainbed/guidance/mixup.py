@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from domainbed.devices import to_device
+from domainbed.devices import select_rows, to_device
 from domainbed.guidance.pool import Pool
 
+_KEEP_BYTES = 2**26
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 
 
@@ -49,10 +50,36 @@ class MixupSet:
             x, to_device(pool.labels[first], x.device), to_device(pool.labels[second], x.device), lam
         )
 
+
+class KeptMixupSet:
+    """Serves a set that is read many times. One of up to 64 MiB is mixed once, and is left out of pickles."""
+
+    def __init__(self, pairs: MixupSet) -> None:
+        self._pairs = pairs
+        self._mixed: MixedBatch | None = None
+        self._fits: bool | None = None
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_mixed": None}
+
+    def batch(self, pool: Pool, rows: Tensor) -> MixedBatch:
+        if self._fits is None:
+            self._fits = pool.inputs(torch.tensor([0])).nbytes * len(self) <= _KEEP_BYTES
+        if not self._fits:
+            return self._pairs.batch(pool, rows)
+        if self._mixed is None:
+            self._mixed = self._pairs.batch(pool, torch.arange(len(self)))
+        return MixedBatch(*(select_rows(part, rows) for part in vars(self._mixed).values()))
+
     def batches(self, pool: Pool, size: int) -> Iterator[MixedBatch]:
         """The whole set, in batches of at least `size` if it has that many: BatchNorm needs no stragglers."""
         for rows in torch.arange(len(self)).tensor_split(max(1, len(self) // size)):
-            yield self.batch(pool, rows[self.second[rows].argsort()])  # a pool serves its own order fastest
+            yield self.batch(
+                pool, rows[self._pairs.second[rows].argsort()]
+            )  # a pool serves its own order fastest
 
 
 def optd(pool: Pool, size: int, alpha: float, seed: int) -> MixupSet:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from domainbed.datasets.environment import Environment
-from domainbed.devices import to_device
+from domainbed.devices import select_rows, to_device
 from domainbed.errors import DomainBedError
 from domainbed.seeds import seed_hash
 from domainbed.training.config import TrainConfig
@@ -154,9 +154,6 @@ class SplitPool:
             for domain, (split, start, group) in enumerate(zip(self._splits, self._starts, groups))
             if len(group)
         ])  # fmt: skip
-        if torch.equal(order, torch.arange(len(order))):
-            return grouped
-        # Rows are copied as whole blocks only in the order that they have in memory.
-        channel = 1 if grouped.is_contiguous() else -1
-        rows = to_device(order.argsort(), grouped.device)
-        return grouped.movedim(1, channel).index_select(0, rows).movedim(channel, 1)
+        return (
+            grouped if torch.equal(order, torch.arange(len(order))) else select_rows(grouped, order.argsort())
+        )

@@ -91,8 +91,10 @@ def test_the_featurizer_follows_omega_and_the_heads_their_own_losses(heads, anch
 
 
 def test_the_whole_network_also_trains_on_a_small_batch_of_optd(monkeypatch):
-    drawn, real_batch = [], mixup.MixupSet.batch
-    monkeypatch.setattr(mixup.MixupSet, "batch", lambda *given: drawn.append(real_batch(*given)) or drawn[-1])
+    drawn, real_batch = [], mixup.KeptMixupSet.batch
+    monkeypatch.setattr(
+        mixup.KeptMixupSet, "batch", lambda *given: drawn.append(real_batch(*given)) or drawn[-1]
+    )
     settings = {"pareto_objectives": "pooled", "optd_weight": 0.7, "optd_batch": 0.25}
     model = build("ParetoERM", **PLAIN_SGD, **settings)
     before, pool = copy.deepcopy(model), pool_of(minibatches(0))

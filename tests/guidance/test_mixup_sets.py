@@ -1,8 +1,11 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
 from scipy import stats
 
+from domainbed.guidance import mixup
 from domainbed.guidance.mixup import optd, vald
 from domainbed.guidance.pool import RecentBatches, TensorPool
 
@@ -63,7 +66,7 @@ def test_batches_mix_inputs_and_labels_by_the_same_weight(pool):
         assert batch.losses(logits)[k].item() == pytest.approx(
             -(soft * logits[k].log_softmax(0)).sum().item(), abs=1e-5
         )
-    assert [len(batch.x) for batch in mixed.batches(pool, 24)] == [25, 25]
+    assert [len(batch.x) for batch in mixup.KeptMixupSet(mixed).batches(pool, 24)] == [25, 25]
 
 
 def test_the_pool_of_recent_batches_forgets_the_oldest():
@@ -72,3 +75,19 @@ def test_the_pool_of_recent_batches_forgets_the_oldest():
         recent.add([(torch.full((1024, 1), float(step)), torch.zeros(1024, dtype=torch.long))] * 2)
     assert recent.pool().x.unique().tolist() == [3, 4]
     assert recent.pool().domains.bincount().tolist() == [2048, 2048]
+
+
+@pytest.mark.parametrize("limit", [0, 2**26])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_kept_set_serves_the_same_mixes_and_pickles_small(limit, layout, monkeypatch):
+    monkeypatch.setattr(mixup, "_KEEP_BYTES", limit)
+    x = torch.randn(40, 3, 1, 500, generator=torch.Generator().manual_seed(0)).contiguous(
+        memory_format=layout
+    )
+    pool = TensorPool(x, torch.arange(40) % 4, torch.arange(40) // 20)
+    pairs, rows = mixup.optd(pool, 30, 1.0, seed=0), torch.tensor([7, 2, 2, 29])
+    kept = mixup.KeptMixupSet(pairs)
+    torch.testing.assert_close(vars(kept.batch(pool, rows)), vars(pairs.batch(pool, rows)))
+    saved = pickle.dumps(kept)
+    assert len(saved) < x[0].nbytes
+    assert torch.equal(pickle.loads(saved).batch(pool, rows).x, kept.batch(pool, rows).x)

@@ -1,5 +1,7 @@
 """The trainer's GPU path on the meta device, where a tensor left on the CPU or a read of a value raises."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -33,6 +35,7 @@ def test_between_solves_a_step_reads_the_device_once(name, resident):
 
     algorithm.update(next(batches_on(torch.device("cpu"))))  # the first solve and split need values
     algorithm.zero_grad()
+    algorithm = pickle.loads(pickle.dumps(algorithm))  # as a run changes device: by resuming
     move_to_meta(algorithm)
     assert all(bool(env.keep_on(META, budget=10**9 * resident)) == resident for env in data.environments)
     average = MovingAverage(0.9)
