@@ -30,8 +30,8 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         scratch.write_bytes(text.encode())
 
 
-def write_json(path: str | os.PathLike[str], value: Any) -> None:
-    write_text(path, json.dumps(value, sort_keys=True, indent=1) + "\n")
+def write_json(path: str | os.PathLike[str], value: Any, indent: int | None = 1) -> None:
+    write_text(path, json.dumps(value, sort_keys=True, indent=indent) + "\n")
 
 
 def append_line(path: str | os.PathLike[str], line: str) -> None:

@@ -148,9 +148,8 @@ class ADS(Algorithm):
         groups = pool.labels[members] if self.hparams["ads_balanced"] else None
         self.network.eval()
         try:
-            with without_autocast(
-                next(self.network.parameters())
-            ):  # forward-mode derivatives do not follow it
+            # Forward-mode derivatives do not follow autocast.
+            with without_autocast(next(self.network.parameters())):
                 split = self._find_split(examples, groups)
         finally:
             self.network.train(self.training)

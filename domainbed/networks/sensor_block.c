@@ -4,7 +4,12 @@
  * input is one stretch of memory, and the convolution and both its gradients are the same matrix product.
  * CHANNELS and OUTPUTS come from the command line; OUTPUTS is a multiple of 16.
  */
+#if defined(__AVX512F__) && !defined(__clang__)
+#pragma GCC target("prefer-vector-width=512")
+#endif
+
 #include <math.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,6 +22,8 @@ enum { LANES = 4, ACCUMULATORS = 20 };
 #else
 enum { LANES = 4, ACCUMULATORS = 8 };
 #endif
+
+enum { AHEAD_STEP = 16 }; /* bytes: a product then fetches about one window */
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 32")
@@ -40,11 +47,12 @@ typedef struct {
 } Norm;
 
 INLINE void multiply_tile(float *out, const float *a, long row_step, long inner_step, const float *b,
-                          long inner, int rows, int width) {
+                          long inner, int rows, int width, uintptr_t ahead) {
     vector sums[ACCUMULATORS];
     int across = width / LANES;
     UNROLLED for (int i = 0; i < rows * across; i++) sums[i] = (vector){0};
     for (long j = 0; j < inner; j++, a += inner_step, b += width) {
+        __builtin_prefetch((void *)(ahead + AHEAD_STEP * j), 0, 2);
         UNROLLED for (int r = 0; r < rows; r++) {
             UNROLLED for (int v = 0; v < across; v++)
                 sums[r * across + v] += a[r * row_step] * ((const vector *)b)[v];
@@ -53,25 +61,30 @@ INLINE void multiply_tile(float *out, const float *a, long row_step, long inner_
     UNROLLED for (int i = 0; i < rows * across; i++) ((vector *)out)[i] = sums[i];
 }
 
-/* out[r][:] = the sum over j of a[r * row_step + j * inner_step] * b[j][:] */
+/* out[r][:] = the sum over j of a[r * row_step + j * inner_step] * b[j][:]
+ * Meanwhile the memory from `ahead` on, which need not exist, is fetched into the cache. */
 INLINE void multiply(float *out, const float *a, long row_step, long inner_step, const float *b, long inner,
-                     long rows, int width) {
+                     long rows, int width, uintptr_t ahead) {
     int tile = ACCUMULATORS / (width / LANES);
     if (rows < tile) {
         for (long r = 0; r < rows; r++)
-            multiply_tile(out + r * width, a + r * row_step, row_step, inner_step, b, inner, 1, width);
+            multiply_tile(out + r * width, a + r * row_step, row_step, inner_step, b, inner, 1, width, ahead);
         return;
     }
-    for (long next = 0; next < rows; next += tile) {
+    for (long next = 0; next < rows; next += tile, ahead += AHEAD_STEP * inner) {
         long r = next + tile > rows ? rows - tile : next; /* the last tile overlaps the one before */
-        multiply_tile(out + r * width, a + r * row_step, row_step, inner_step, b, inner, tile, width);
+        multiply_tile(out + r * width, a + r * row_step, row_step, inner_step, b, inner, tile, width, ahead);
     }
 }
 
 static long steps_of(const Block *block) { return block->length - block->kernel + 1; }
 
-static void convolve(const Block *block, const float *window, const float *taps, float *z) {
-    multiply(z, window, CHANNELS, 1, taps, block->kernel * CHANNELS, steps_of(block), OUTPUTS);
+static uintptr_t after(const Block *block, long n) {
+    return (uintptr_t)(block->x + (n + 1) * block->length * CHANNELS);
+}
+
+static void convolve(const Block *block, long n, const float *window, const float *taps, float *z) {
+    multiply(z, window, CHANNELS, 1, taps, block->kernel * CHANNELS, steps_of(block), OUTPUTS, after(block, n));
 }
 
 /* From torch's order to (tap, channel, output). */
@@ -158,13 +171,13 @@ int forward(const Block *block, float epsilon, float *y) {
     order_taps(block, block->weight, taps);
     if (block->training) {
         for (long n = 0; n < block->windows; n++)
-            convolve(block, standardised(block, n, room), taps, block->z + n * steps * OUTPUTS);
+            convolve(block, n, standardised(block, n, room), taps, block->z + n * steps * OUTPUTS);
         measure_moments(block);
     }
     Norm norm = norm_of(block, epsilon);
     for (long n = 0; n < block->windows; n++) {
         float *z = block->z ? block->z + n * steps * OUTPUTS : passing;
-        if (!block->training) convolve(block, standardised(block, n, room), taps, z);
+        if (!block->training) convolve(block, n, standardised(block, n, room), taps, z);
         pool(&norm, z, pairs, y + n * pairs * OUTPUTS);
     }
     free(taps);
@@ -209,11 +222,12 @@ int backward(const Block *block, float epsilon, const float *dy, float *dx, floa
         unpool(&norm, z, steps, dy + n * per_window, dz);
         for (long i = 0; i < steps * OUTPUTS; i += OUTPUTS)
             EACH_OUTPUT dz[i + o] = norm.gain[o] * (dz[i + o] - offset[o] - slope[o] * (z[i + o] - norm.mean[o]));
-        multiply(part, standardised(block, n, room), 1, CHANNELS, dz, steps, kernel * CHANNELS, OUTPUTS);
+        multiply(part, standardised(block, n, room), 1, CHANNELS, dz, steps, kernel * CHANNELS, OUTPUTS,
+                 after(block, n));
         for (long i = 0; i < weights; i++) total[i] += part[i];
 #if CHANNELS == 16
         if (dx) multiply(dx + n * block->length * CHANNELS, padded, OUTPUTS, 1, flipped, kernel * OUTPUTS,
-                         block->length, CHANNELS);
+                         block->length, CHANNELS, (uintptr_t)(z + steps * OUTPUTS));
 #endif
     }
     for (int o = 0; o < OUTPUTS; o++)
@@ -236,8 +250,8 @@ int tangent(const Block *block, float epsilon, const float *dx, const float *dwe
     Norm norm = norm_of(block, epsilon);
     for (long n = 0; n < block->windows; n++) {
         const float *z = block->z + n * steps * OUTPUTS;
-        convolve(block, standardised(block, n, room), dtaps, dz);
-        if (dx) convolve(block, dx + n * block->length * CHANNELS, taps, more);
+        convolve(block, n, standardised(block, n, room), dtaps, dz);
+        if (dx) convolve(block, n, dx + n * block->length * CHANNELS, taps, more);
         for (long i = 0; i < steps * OUTPUTS; i += OUTPUTS) EACH_OUTPUT {
             float unit = (z[i + o] - norm.mean[o]) * norm.inverse[o];
             dz[i + o] = norm.gain[o] * (dz[i + o] + more[i + o]) + unit * dgamma[o] + dbeta[o];

@@ -126,8 +126,8 @@ class RunFolder:
         names = (self.path / f"{RECORDS}.old{number}" for number in itertools.count(1))
         return (self.path / RECORDS).rename(next(name for name in names if not name.exists()))
 
-    def write_versioned(self, name: str, contents: dict[str, Any]) -> None:
-        atomic.write_json(self.path / name, {**contents, "format_version": FORMAT_VERSION})
+    def write_versioned(self, name: str, contents: dict[str, Any], indent: int | None = 1) -> None:
+        atomic.write_json(self.path / name, {**contents, "format_version": FORMAT_VERSION}, indent)
 
     def _read_versioned(self, name: str) -> dict[str, Any] | None:
         try:

@@ -92,9 +92,8 @@ class SWAD(WeightAverage):
     def __init__(self) -> None:
         super().__init__()
         self._segment = _Mean()  # the steps since the last checkpoint
-        self._waiting: list[
-            tuple[float, _Mean]
-        ] = []  # segments not known to be in the valley, with their losses
+        # Segments not known to be in the valley, with their losses.
+        self._waiting: list[tuple[float, _Mean]] = []
         self._threshold: float | None = None
         self._ended = False
 
@@ -129,10 +128,6 @@ class SWAD(WeightAverage):
 
 def make_average(hparams: HParams) -> WeightAverage:
     kind = hparams["weight_average"]
-    return (
-        SWAD()
-        if kind == "swad"
-        else MovingAverage(hparams["weight_average_decay"])
-        if kind == "ema"
-        else WeightAverage()
-    )
+    if kind == "ema":
+        return MovingAverage(hparams["weight_average_decay"])
+    return SWAD() if kind == "swad" else WeightAverage()

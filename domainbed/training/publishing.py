@@ -27,7 +27,7 @@ def update_selected(
                 "step": record["step"],
                 "score": float(score),
                 "file": file,
-                "confusion": confusion,
+                "confusion": json.dumps(confusion),  # as text, it is quick to pickle at every checkpoint
             }
 
 
@@ -53,7 +53,11 @@ class Publisher:
             names.append(f"model_step{record['step']}.pkl")
         self.save_model(progress, hparams, names)
         if improved:
-            self._folder.write_versioned(SELECTED, {"methods": progress.selected})
+            methods = {
+                key: {**best, "confusion": json.loads(best["confusion"])}
+                for key, best in progress.selected.items()
+            }
+            self._folder.write_versioned(SELECTED, {"methods": methods}, indent=None)
         atomic.append_line(records, json.dumps(record, sort_keys=True))
         progress.records_bytes, progress.unpublished = records.stat().st_size, None
 

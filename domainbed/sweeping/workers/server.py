@@ -19,7 +19,7 @@ from typing import IO
 from domainbed.sweeping.workers import child
 from domainbed.sweeping.workers.protocol import STOP_SIGNALS, Call, Ended, Signal
 
-_PRELOADED = ("torch", "domainbed.training.run", "domainbed.scripts.train")
+_PRELOADED = ("torch", "filelock", "domainbed.training.run", "domainbed.scripts.train")
 # What one worker imports from these, the server imports for the next. They do nothing else on import.
 # torch's own optimisers import torch._dynamo, which takes as long as torch itself.
 _SAFE_TO_SHARE = ("numpy", "scipy", "PIL", "torchvision", "timm", "filelock", "torch._dynamo")
@@ -109,9 +109,8 @@ def _preload(modules: Iterable[str]) -> None:
 
 
 def main(descriptor: int, warm: bool) -> None:
-    for (
-        number
-    ) in STOP_SIGNALS:  # Slurm signals every process of a task, and the launcher decides what follows
+    # Slurm signals every process of a task, and the launcher decides what follows.
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     gc.disable()
     _preload(_PRELOADED if warm else ())
