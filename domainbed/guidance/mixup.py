@@ -77,9 +77,8 @@ class KeptMixupSet:
     def batches(self, pool: Pool, size: int) -> Iterator[MixedBatch]:
         """The whole set, in batches of at least `size` if it has that many: BatchNorm needs no stragglers."""
         for rows in torch.arange(len(self)).tensor_split(max(1, len(self) // size)):
-            yield self.batch(
-                pool, rows[self._pairs.second[rows].argsort()]
-            )  # a pool serves its own order fastest
+            in_pool_order = rows[self._pairs.second[rows].argsort()]  # which a pool serves fastest
+            yield self.batch(pool, in_pool_order)
 
 
 def optd(pool: Pool, size: int, alpha: float, seed: int) -> MixupSet:

@@ -19,11 +19,8 @@ from domainbed.hparams import HParams
 from domainbed.networks.weight_files import SUFFIXES, load_weights, one_line
 
 TORCHVISION = "torchvision:"
-_REPOSITORY_PREFIXES = (
-    "hf-hub:",
-    "hf_hub:",
-    "local-dir:",
-)  # timm reads their architecture from a config file
+# timm reads the architecture of these from a config file.
+_REPOSITORY_PREFIXES = ("hf-hub:", "hf_hub:", "local-dir:")
 
 _skip_weights = contextvars.ContextVar("skip_weights", default=False)
 
