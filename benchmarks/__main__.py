@@ -26,6 +26,13 @@ WORK = {
     "scaling": costs.scaling,
 }
 NEEDS_NO_UPSTREAM = ("methods", "scaling")
+NEEDS_DATA = {
+    "sensor_sweep": "DSADS",
+    "methods": "DSADS",
+    "image_input": "PACS",
+    "resnet": "PACS",
+    "rotated_mnist": "MNIST",
+}
 
 
 def main() -> None:
@@ -49,6 +56,13 @@ def main() -> None:
         parser.error("--upstream must be a checkout of facebookresearch/DomainBed")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no GPU")
+    if args.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if args.data_dir is None and "rotated_mnist" in (args.only or ()):
+        parser.error("rotated_mnist needs --data_dir, with MNIST in it")
+    for folder in {NEEDS_DATA[name] for name in names if name in NEEDS_DATA and args.data_dir}:
+        if not (args.data_dir / folder).is_dir():
+            parser.error(f"{args.data_dir / folder} is missing: get it with `domainbed download`")
 
     with tempfile.TemporaryDirectory() as scratch:
         data, sensors = (args.data_dir or Path(scratch, "data")).resolve(), "DSADS"

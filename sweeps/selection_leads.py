@@ -80,6 +80,8 @@ def score_run(folder: RunFolder) -> dict[str, list[float]]:
 
 def main(output_dir: str) -> None:
     output = Path(output_dir)
+    if not any(output.rglob("model_step0.pkl")):
+        sys.exit(f"{output} holds no checkpoints: train its runs with --save_model_every_checkpoint.")
     name = f"selection_leads/{output.name}"
     scored = read_summaries(name)
     (RESULTS / name).parent.mkdir(exist_ok=True)
@@ -94,4 +96,4 @@ def main(output_dir: str) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if len(sys.argv) == 2 else __doc__)
+    sys.exit(main(*sys.argv[1:]) if len(sys.argv) == 2 and not sys.argv[1].startswith("-") else __doc__)

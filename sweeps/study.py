@@ -1,11 +1,13 @@
 """Run a sweep file in pieces, on any machine, keeping a summary of each run in sweeps/results/.
 
-    python sweeps/study.py sweeps/development/robust.toml [flags of `domainbed sweep launch`]
+    python sweeps/study.py sweeps/development/robust.toml
 
 Runs that have a summary are put back into the sweep's folder as finished, so they are skipped and
 `collect_results` and `report` read them. Stop it at any time: what has finished is summarised.
+Only flags that leave each run as the file defines it are taken, so that summaries stay comparable.
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -20,6 +22,7 @@ FORMAT_VERSION = 1
 RESULTS = Path(__file__).with_name("results")
 _NOT_KEPT = {"args", "hparams", "epoch", "mem_gb", "step_time"}
 _OF_THE_MACHINE = {"output_dir", "device", "threads", "plugins"}
+_FLAGS = ("variants", "datasets", "algorithms", "n_trials", "workers", "jobs_per_gpu", "device")
 
 Summary = dict[str, Any]
 
@@ -76,8 +79,19 @@ def _save(study: str, output: Path) -> None:
         atomic.write_text(RESULTS / f"{study}.jsonl", "".join(lines))
 
 
-def main(file: str, *flags: str) -> int:
-    output = Path(tomllib.loads(Path(file).read_text())["output_dir"])
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("file", help="a sweep file that has `output_dir`")
+    for name in _FLAGS:
+        parser.add_argument(f"--{name}", nargs="+", help="as for `domainbed sweep launch`")
+    args = vars(parser.parse_args())
+    file, flags = args["file"], [word for name in _FLAGS if args[name] for word in (f"--{name}", *args[name])]
+    try:
+        output = Path(tomllib.loads(Path(file).read_text())["output_dir"])
+    except (OSError, ValueError, KeyError) as error:
+        parser.error(f"{file} is not a sweep file with `output_dir` ({error})")
     _restore(output.name, output)
     command = [sys.executable, "-m", "domainbed", "sweep", "launch", file, "--skip_confirmation", *flags]
     with subprocess.Popen(command) as sweep:
@@ -91,4 +105,4 @@ def main(file: str, *flags: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)
+    sys.exit(main())

@@ -66,5 +66,11 @@ def by_setting(runs: list[Run]) -> dict[tuple[str, str], dict[Cell, Run]]:
     """By algorithm and variant."""
     groups: dict[tuple[str, str], dict[Cell, Run]] = defaultdict(dict)
     for run in runs:
-        groups[run.algorithm, run.variant][run.cell] = run
+        if (
+            groups[run.algorithm, run.variant].setdefault(run.cell, run) is not run
+            or run.dataset != runs[0].dataset
+        ):
+            raise SystemExit(
+                f"a table takes one dataset and one run per target and trial: see {run.algorithm}, {run.variant}."
+            )
     return dict(sorted(groups.items()))

@@ -9,6 +9,7 @@ target and trial: the row under `mixup`, minus its unguided counterpart (or else
 """
 
 import argparse
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from statistics import mean
@@ -138,6 +139,12 @@ def main() -> None:
     if empty := [name for name, runs in studies.items() if not runs]:
         parser.error(f"sweeps/results/ has no runs of {empty[0]}: run its file with sweeps/study.py")
     runs = [run for name in args.studies for run in studies[name]]
+    if args.table != "selection" and all(
+        run.variant != "default" for run in studies.get(args.baseline, runs)
+    ):
+        print(
+            "note: there is no variant `default` to take differences from; see --baseline.", file=sys.stderr
+        )
     header, *rows = TABLES[args.table](runs, studies.get(args.baseline, runs))
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")

@@ -52,6 +52,11 @@ def test_a_summarised_run_is_skipped_on_another_machine(root):
     assert json.loads((root / "sweeps/results/tiny.jsonl").read_text()) == summary
 
 
+def test_a_flag_that_would_change_the_runs_is_refused(root):
+    with pytest.raises(AssertionError, match="unrecognized arguments: --steps"):
+        run_script(root, "study", "sweeps/dsads_final.toml", "--steps", "5")
+
+
 def test_tables_by_hand(root):
     def summary(algorithm, trial, target):
         """`iid` picks the first checkpoint and `mixup` the second; the third is the best."""

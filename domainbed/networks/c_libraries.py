@@ -12,6 +12,7 @@ from pathlib import Path
 
 from domainbed import atomic
 from domainbed.cache_folder import cache_folder
+from domainbed.errors import warn_once
 
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp-simd", "-fPIC")
 _TIMEOUT_SECONDS = 120
@@ -26,24 +27,36 @@ def load(source: str, **constants: int) -> ctypes.CDLL | None:
         command += [f"-D{name}={value}" for name, value in constants.items()]
         # The macros name the compiler and the processor's features, so unlike machines can share a cache.
         macros = sorted(_run([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines())
-        name = hashlib.sha256(repr((command, macros, path.read_bytes())).encode()).hexdigest() + ".so"
+        name = hashlib.sha256(repr((command, macros, path.read_bytes())).encode()).hexdigest()
         command += ["-shared", str(path), "-lm"]
         with contextlib.suppress(OSError):
-            return _library(cache_folder("kernels-v1") / name, command)
+            return _library(cache_folder("kernels-v1"), name, command)
         # A read-only cache must not change a run's rounding.
         with tempfile.TemporaryDirectory() as folder:
-            return _library(Path(folder, name), command)
+            return _library(Path(folder), name, command)
     except (OSError, ValueError, subprocess.SubprocessError):
+        if os.environ.get("CC") != "false":
+            warn_once(
+                f"{source} could not be compiled, so torch does its work, more slowly. Install gcc or set CC."
+            )
         return None
 
 
-def _library(path: Path, command: list[str]) -> ctypes.CDLL:
-    if not path.is_file():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic.replacing(path) as scratch:
-            scratch.touch()  # an OSError, where the compiler's own failure would not be one
-            _run([*command, "-o", str(scratch)])
-    return ctypes.CDLL(str(path.absolute()))
+def _library(folder: Path, name: str, command: list[str]) -> ctypes.CDLL:
+    def place_of(content: bytes) -> Path:
+        """Loading a damaged library would kill the process, so a file's name vouches for its content."""
+        return folder.absolute() / f"{name}.{hashlib.sha256(content).hexdigest()[:16]}.so"
+
+    for path in folder.glob(f"{name}.*.so"):
+        if place_of(path.read_bytes()).name == path.name:
+            return ctypes.CDLL(str(path.absolute()))
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as build:
+        _run([*command, "-o", f"{build}/library.so"])
+        content = Path(build, "library.so").read_bytes()
+    with atomic.replacing(place_of(content)) as scratch:
+        scratch.write_bytes(content)
+    return ctypes.CDLL(str(place_of(content)))
 
 
 def _run(command: list[str]) -> bytes:

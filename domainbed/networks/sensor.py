@@ -33,7 +33,7 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm(self.conv(x))
-        if self.pool == 2 and not torch.is_grad_enabled():
+        if self.pool == 2 and not torch.is_grad_enabled() and not torch.jit.is_tracing():
             # Without the indices that a backward pass needs, this is several times faster.
             return torch.maximum(x[..., 0:-1:2], x[..., 1::2])
         return F.max_pool2d(x, (1, self.pool))
@@ -92,8 +92,10 @@ class SensorCNN(nn.Module):
             x = fused_block(x[:, :, 0].mT, self.block1.conv, self.block1.norm, self.standardize)
             x = fused_block(x, self.block2.conv, self.block2.norm)
         else:
-            x = F.relu(self.block1(self.standardize(x.contiguous(memory_format=torch.channels_last))))
-            x = F.relu(self.block2(x)).permute(0, 2, 3, 1)
+            x = x.movedim(1, -1).contiguous().movedim(-1, 1)  # channels last, in a way that vmap allows
+            x = F.relu(self.block1(self.standardize(x)))
+            # A ReLU whose gradient does not need its output, which a plugin may change in place.
+            x = self.block2(x).clamp_min(0).permute(0, 2, 3, 1)
         # Features are ordered by time and then channel, as they lie in memory.
         return self.activation(x.flatten(1))
 

@@ -80,8 +80,9 @@ def _sensor_augmentation(
     )
     if strengths.rotation and not units:
         raise DomainBedError(
-            f"augment_rotation needs channels that are the x, y and z of a sensor, and {name} names none. "
-            "Name them like `wrist_acc_x`, declare `body_units`, or set augment_rotation to 0."
+            "augment_rotation, which --preset robust sets, needs channels that are the x, y and z of a sensor, "
+            f"like `wrist_acc_x`, and {name} names none. "
+            "Give `prepare` --axes, declare `body_units` on the class, or set augment_rotation to 0 in --hparams."
         )
     return lambda environment: AugmentedWindows(environment, strengths, units)
 

@@ -143,3 +143,31 @@ def test_an_unusable_cache_changes_nothing(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("DOMAINBED_CACHE", str(tmp_path / "file"))
     check_pass(*twins())
+
+
+def test_a_damaged_library_is_built_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOMAINBED_CACHE", str(tmp_path / "whole"))
+    twins()[0](torch.zeros(2, 3, 1, 31))
+    for library in shutil.copytree(tmp_path / "whole", tmp_path / "cut").rglob("*.so"):
+        library.write_bytes(library.read_bytes()[:6000])
+    monkeypatch.setenv("DOMAINBED_CACHE", str(tmp_path / "cut"))
+    c_libraries.load.cache_clear()
+    check_pass(*twins())
+
+
+def test_features_may_be_changed_in_place_on_either_path():
+    network, exact, x = twins()
+    found, expected = (
+        torch.autograd.grad(model(inputs).mul_(2).square().mean(), list(model.parameters()))
+        for model, inputs in ((network, x), (exact, x.double()))
+    )
+    assert_close(found, expected)
+
+
+def test_per_example_gradients_through_vmap():
+    network, _, x = twins(training=False)
+    weights = dict(network.named_parameters())
+    gradient = torch.func.grad(lambda weights, row: functional_call(network, weights, (row[None],)).mean())
+    each = torch.func.vmap(gradient, in_dims=(None, 0))(weights, x)
+    expected = torch.autograd.grad(network(x[2:3]).mean(), list(weights.values()))
+    assert_close([part[2] for part in each.values()], expected)
