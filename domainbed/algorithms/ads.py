@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from domainbed import networks
 from domainbed.algorithms.base import Algorithm, Metrics, Minibatches, Unlabeled
@@ -47,21 +48,31 @@ def meta_gradients(
     hard: Batch,
     step: float,
     second_order: bool,
+    joint: bool = False,
 ) -> tuple[dict[str, Tensor], dict[str, list[Tensor]]]:
-    """L(w; easy) and L(w − step·∇L(w; easy); hard), and the gradients of both in the trainable weights w."""
+    """L(w; easy) and L(w − step·∇L(w; easy); hard), and the gradients of both in the trainable weights w.
+
+    With `joint`, each pass takes both batches, so that they share BatchNorm's statistics.
+    """
+    easy_x, hard_x = (torch.cat([easy[0], hard[0]]),) * 2 if joint else (easy[0], hard[0])
     named = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
     weights = list(named.values())
-    easy_loss = loss(network(easy[0]), easy[1]).mean()
+    easy_loss = loss(network(easy_x)[: len(easy[1])], easy[1]).mean()
     easy_gradient = gradients(easy_loss, weights, create_graph=second_order)
     stepped = {name: torch.sub(w, g, alpha=step) for (name, w), g in zip(named.items(), easy_gradient)}
     # The virtual weights' pass gets its own buffers: BatchNorm's statistics describe the real network.
     buffers = {name: buffer.clone() for name, buffer in network.named_buffers()}
-    hard_loss = loss(functional_call(network, (stepped, buffers), (hard[0],)), hard[1]).mean()
+    hard_logits = functional_call(network, (stepped, buffers), (hard_x,))[-len(hard[1]) :]
+    hard_loss = loss(hard_logits, hard[1]).mean()
     hard_gradient = gradients(hard_loss, weights)
     return (
         {"easy": easy_loss.detach(), "hard": hard_loss.detach()},
         {"easy": [part.detach() for part in easy_gradient], "hard": list(hard_gradient)},
     )
+
+
+def _uses_batch_statistics(network: nn.Module) -> bool:
+    return any(isinstance(layer, _BatchNorm) and layer.training for layer in network.modules())
 
 
 class ADS(Algorithm):
@@ -78,6 +89,7 @@ class ADS(Algorithm):
         "ads_split": HParam("adversarial", options=("adversarial", "loss", "random")),
         "ads_balanced": HParam(False),
         "ads_batch": HParam(0.5, above=0),  # each side's batch, as a share of ERM's
+        "ads_joint_batch": HParam(True),
         "ads_normalize": HParam(True),
         "ads_second_order": HParam(False),
     }
@@ -125,7 +137,9 @@ class ADS(Algorithm):
         rows = max(2, round(self.hparams["ads_batch"] * sum(len(y) for _, y in minibatches)))
         easy, hard = self._draw(self._split.easy, rows), self._draw(self._split.hard, rows)
         step, second_order = self.hparams["ads_step"], self.hparams["ads_second_order"]
-        return meta_gradients(self.network, self._margin_losses, easy, hard, step, second_order)
+        # The sides differ in their classes, so statistics of its own would tell the network a batch's side.
+        joint = self.hparams.get("ads_joint_batch", True) and _uses_batch_statistics(self.network)
+        return meta_gradients(self.network, self._margin_losses, easy, hard, step, second_order, joint)
 
     def _descend(self, gradient: Sequence[Tensor], losses: dict[str, Tensor]) -> Metrics:
         assert self._split is not None

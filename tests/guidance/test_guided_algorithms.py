@@ -218,6 +218,30 @@ def test_the_meta_gradient_of_a_quadratic(second_order):
     )
 
 
+@pytest.mark.parametrize("joint, distance, mean", [(True, 5 / 26**0.5, 6.0), (False, 0.0, 1.0)])
+def test_a_joint_batch_normalises_both_sides_alike(joint, distance, mean):
+    norm, labels = nn.BatchNorm1d(1, momentum=1.0), torch.zeros(2)
+    easy, hard = (torch.tensor([[0.0], [2.0]]), labels), (torch.tensor([[10.0], [12.0]]), labels)
+    losses, _ = meta_gradients(norm, lambda out, _: out[:, 0], easy, hard, 0.1, False, joint)
+    # Together the rows have mean 6 and variance 26. The virtual step takes 0.1 off the bias, and adds
+    # 0.1·distance to the scale.
+    assert losses["easy"].item() == pytest.approx(-distance, abs=1e-5)
+    assert losses["hard"].item() == pytest.approx((1 + 0.1 * distance) * distance - 0.1, abs=1e-5)
+    assert norm.running_mean.item() == mean
+
+
+@pytest.mark.parametrize(
+    "shape, hparams, rows", [(SHAPE, {}, 24), (SHAPE, {"ads_joint_batch": False}, 12), ((5,), {}, 12)]
+)
+def test_ads_joins_the_sides_only_for_batch_norm(shape, hparams, rows):
+    model, sizes = build("ADS", shape, **hparams), []
+    model.receive_source_splits(pool_of(minibatches(0, shape)))
+    model.update(minibatches(1, shape))
+    model.classifier.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    model.update(minibatches(2, shape))
+    assert sizes == [rows, rows]
+
+
 def test_ads_predicts_scaled_cosines_and_trains_with_the_margin():
     model = build("ADS", (5,), ads_scale=4.0, ads_margin=0.25, ads_normalize=True)
     x, y = torch.ones(2, 5), torch.tensor([1, 1])  # so that any draw from either side is this example
