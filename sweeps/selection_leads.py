@@ -1,6 +1,6 @@
 """Score a study's saved checkpoints by candidate selection rules, into sweeps/results/selection_leads/.
 
-    python sweeps/selection_leads.py runs/dsads_final
+    python sweeps/selection_leads.py runs/development_selection
 
 Every rule reads source domains only. Runs that have their scores, or have no checkpoints, are skipped.
 """
