@@ -134,18 +134,24 @@ def main() -> None:
     parser.add_argument(
         "--baseline", help="the study whose variant `default` is compared with (the same one)"
     )
+    parser.add_argument("--variants", nargs="+", help="only the runs of these variants")
     args = parser.parse_args()
     studies = {name: read_runs(name) for name in (*args.studies, args.baseline) if name}
     if empty := [name for name, runs in studies.items() if not runs]:
         parser.error(f"sweeps/results/ has no runs of {empty[0]}: run its file with sweeps/study.py")
     runs = [run for name in args.studies for run in studies[name]]
+    if args.variants:
+        present = sorted({run.variant for run in runs})
+        if unknown := [name for name in args.variants if name not in present]:
+            parser.error(f"there are no runs of the variant {unknown[0]}; there are {', '.join(present)}")
+    shown = [run for run in runs if not args.variants or run.variant in args.variants]
     if args.table != "selection" and all(
         run.variant != "default" for run in studies.get(args.baseline, runs)
     ):
         print(
             "note: there is no variant `default` to take differences from; see --baseline.", file=sys.stderr
         )
-    header, *rows = TABLES[args.table](runs, studies.get(args.baseline, runs))
+    header, *rows = TABLES[args.table](shown, studies.get(args.baseline, runs))
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
 

@@ -79,6 +79,15 @@ def test_tables_by_hand(root):
     )
 
 
+def test_a_chosen_variant_is_still_compared_with_the_default():
+    arguments = ("targets", "dsads_final")
+    rows = run_script(REPOSITORY, "tabulate", *arguments).splitlines()
+    chosen = run_script(REPOSITORY, "tabulate", *arguments, "--variants", "robust").splitlines()
+    assert chosen[2:] == [row for row in rows if row.startswith("| ERM, robust |")] != []
+    with pytest.raises(AssertionError, match="no runs of the variant robst; there are default, "):
+        run_script(REPOSITORY, "tabulate", *arguments, "--variants", "robst")
+
+
 def test_the_manuals_tables_are_the_summaries():
     page = (REPOSITORY / "docs/results.md").read_text()
     tables = re.findall(r"^python sweeps/tabulate.py (.+)\n```\n\n((?:\|.*\n)+)", page, re.MULTILINE)
