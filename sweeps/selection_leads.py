@@ -80,8 +80,14 @@ def score_run(folder: RunFolder) -> dict[str, list[float]]:
 
 def main(output_dir: str) -> None:
     output = Path(output_dir)
+    if not output.is_dir():
+        sys.exit(f"{output} is not a folder: give a study's output_dir.")
     if not any(output.rglob("model_step0.pkl")):
-        sys.exit(f"{output} holds no checkpoints: train its runs with --save_model_every_checkpoint.")
+        sys.exit(
+            f"{output} holds no checkpoints. Its sweep file needs save_model_every_checkpoint = true, and runs "
+            f"restored from summaries have none: to train them anew, delete {output} and each "
+            f"{output.name}.jsonl under sweeps/results/."
+        )
     name = f"selection_leads/{output.name}"
     scored = read_summaries(name)
     (RESULTS / name).parent.mkdir(exist_ok=True)

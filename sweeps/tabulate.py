@@ -6,6 +6,7 @@
 
 Accuracy is on the whole target, in percent, and ± is Student's 95% interval. A difference is paired by
 target and trial: the row under `mixup`, minus its unguided counterpart (or else ERM) under `iid`.
+"Same rule" has `mixup` on both sides.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from statistics import mean
 
+from study import RESULTS
 from study_runs import Cell, Run, by_setting, read_runs
 
 from domainbed.results.statistics import interval
@@ -29,6 +31,7 @@ _PUBLISHED = {
     "CORAL": {"DSADS": 86.60, "USCHAD": 71.47},
     "ParetoCORAL": {"DSADS": 90.01, "USCHAD": 75.43},
 }
+_LIKE_THE_PAPER = ("default", "narrow")
 
 Row = list[str]
 
@@ -52,10 +55,12 @@ def _over_trials(runs: dict[Cell, Run], rule: str) -> str:
     return with_interval([mean(runs[target, trial].selected(rule) for target in targets) for trial in trials])
 
 
-def _difference(algorithm: str, runs: dict[Cell, Run], baselines: list[Run]) -> str:
+def _difference(
+    algorithm: str, runs: dict[Cell, Run], baselines: list[Run], baseline_rule: str = "iid"
+) -> str:
     against = by_setting(baselines).get((_COUNTERPART.get(algorithm, "ERM"), "default"), {})
     pairs = [(run, against[cell]) for cell, run in runs.items() if cell in against]
-    return with_interval([run.selected("mixup") - other.selected("iid") for run, other in pairs], "+")
+    return with_interval([run.selected("mixup") - other.selected(baseline_rule) for run, other in pairs], "+")
 
 
 def variant_rows(runs: list[Run], baselines: list[Run]) -> Iterator[Row]:
@@ -76,11 +81,11 @@ def variant_rows(runs: list[Run], baselines: list[Run]) -> Iterator[Row]:
 
 def target_rows(runs: list[Run], baselines: list[Run]) -> Iterator[Row]:
     targets = sorted({run.cell[0] for run in runs})
-    by_target = "`mixup` on " + " / ".join(map(str, targets))
-    yield ["algorithm", "runs", by_target, "`iid`", "`mixup`", "difference", "paper"]
+    by_target = "`mixup` on target " + " / ".join(map(str, targets))
+    yield ["algorithm", "runs", by_target, "`iid`", "`mixup`", "difference", "same rule", "paper"]
     for (algorithm, variant), cells in by_setting(runs).items():
         each = [_mean(run.selected("mixup") for run in cells.values() if run.cell[0] == t) for t in targets]
-        published = None if variant == "robust" else _PUBLISHED.get(algorithm, {}).get(runs[0].dataset)
+        published = _PUBLISHED.get(algorithm, {}).get(runs[0].dataset) if variant in _LIKE_THE_PAPER else None
         yield [
             algorithm if variant == "default" else f"{algorithm}, {variant}",
             str(len(cells)),
@@ -88,6 +93,7 @@ def target_rows(runs: list[Run], baselines: list[Run]) -> Iterator[Row]:
             _over_trials(cells, "iid"),
             _over_trials(cells, "mixup"),
             _difference(algorithm, cells, baselines),
+            _difference(algorithm, cells, baselines, "mixup"),
             f"{published:.1f}" if published else "",
         ]
 
@@ -138,22 +144,23 @@ def main() -> None:
     args = parser.parse_args()
     studies = {name: read_runs(name) for name in (*args.studies, args.baseline) if name}
     if empty := [name for name, runs in studies.items() if not runs]:
-        parser.error(f"sweeps/results/ has no runs of {empty[0]}: run its file with sweeps/study.py")
-    runs = [run for name in args.studies for run in studies[name]]
+        known = ", ".join(sorted(path.stem for path in RESULTS.glob("*.jsonl"))) or "none"
+        parser.error(f"no study is named {empty[0]}: sweeps/results/ has {known}; sweeps/study.py adds one")
+    runs = [run for name in dict.fromkeys(args.studies) for run in studies[name]]
+    baselines = studies.get(args.baseline, runs)
+    if baselines[0].dataset != runs[0].dataset:
+        parser.error(f"the baseline is on {baselines[0].dataset}, and the study on {runs[0].dataset}")
     if args.variants:
         present = sorted({run.variant for run in runs})
         if unknown := [name for name in args.variants if name not in present]:
             parser.error(f"there are no runs of the variant {unknown[0]}; there are {', '.join(present)}")
     shown = [run for run in runs if not args.variants or run.variant in args.variants]
-    if args.table != "selection" and all(
-        run.variant != "default" for run in studies.get(args.baseline, runs)
-    ):
+    if args.table != "selection" and all(run.variant != "default" for run in baselines):
         print(
             "note: there is no variant `default` to take differences from; see --baseline.", file=sys.stderr
         )
-    header, *rows = TABLES[args.table](shown, studies.get(args.baseline, runs))
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
+    header, *rows = TABLES[args.table](shown, baselines)
+    print("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)))
 
 
 if __name__ == "__main__":

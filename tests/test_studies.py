@@ -50,6 +50,8 @@ def test_a_summarised_run_is_skipped_on_another_machine(root):
     shutil.rmtree(root / "runs")
     assert run_script(root, "study", "tiny.toml").startswith("1 jobs: 1 done")
     assert json.loads((root / "sweeps/results/tiny.jsonl").read_text()) == summary
+    with pytest.raises(AssertionError, match="runs restored from summaries have none"):
+        run_script(root, "selection_leads", "runs/tiny")
 
 
 def test_a_flag_that_would_change_the_runs_is_refused(root):
@@ -72,7 +74,8 @@ def test_tables_by_hand(root):
         + summary("ParetoCORAL", 1, [0.1, 0.64, 0.9])
     )
     # The differences are 2 and 4: their standard error is 1, and t with one degree of freedom is 12.7.
-    row = "| ParetoCORAL | 2 | 58.0 | 10.0 ± 0.0 | 58.0 ± 76.2 | +3.0 ± 12.7 | 90.0 |"
+    # Under the same rule they are -8 and 4, with a standard error of 6.
+    row = "| ParetoCORAL | 2 | 58.0 | 10.0 ± 0.0 | 58.0 ± 76.2 | +3.0 ± 12.7 | -2.0 ± 76.2 | 90.0 |"
     assert row in run_script(root, "tabulate", "targets", "hand")
     assert "| `mixup` | 4 | 31.0 ± 38.1 | +26.5 ± 6.4 | 31.0 ± 38.1 |" in run_script(
         root, "tabulate", "selection", "hand"
@@ -86,6 +89,11 @@ def test_a_chosen_variant_is_still_compared_with_the_default():
     assert chosen[2:] == [row for row in rows if row.startswith("| ERM, robust |")] != []
     with pytest.raises(AssertionError, match="no runs of the variant robst; there are default, "):
         run_script(REPOSITORY, "tabulate", *arguments, "--variants", "robst")
+
+
+def test_a_baseline_on_another_dataset_is_refused():
+    with pytest.raises(AssertionError, match="the baseline is on USCHAD, and the study on DSADS"):
+        run_script(REPOSITORY, "tabulate", "variants", "development_robust", "--baseline", "uschad_final")
 
 
 def test_the_manuals_tables_are_the_summaries():
