@@ -25,9 +25,15 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower[close[0]]}?" if close else ""
 
 
+def counted(count: int, noun: str) -> str:
+    """As in '1 run' and '2,000 runs'."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def one_line(error: BaseException) -> str:
     """The kind of an error and the start of its message."""
-    message = " ".join(str(error).split())[:160].rstrip(".")
+    message = " ".join(str(error).split())
+    message = f"{message[:160]} [...]" if len(message) > 160 else message.rstrip(".")
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 

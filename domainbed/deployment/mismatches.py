@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from domainbed.errors import warn
+from domainbed.errors import counted, warn
 from domainbed.preparing.channels import is_named, is_time_name
 from domainbed.preparing.clocks import in_unit_of, is_same_rate
 from domainbed.preparing.findings import Findings
@@ -88,4 +88,4 @@ def warn_of_dropped_rows(findings: Findings) -> None:
     if findings.kind == "table" and (count := findings.dropped.total()):
         channels = listing(+findings.missing)
         cause = f", as values are missing in {channels}" if channels else ""
-        warn(f"no prediction for {count:,} row{'s' * (count > 1)}{cause}.")
+        warn(f"no prediction for {counted(count, 'row')}{cause}.")

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from domainbed.deployment.checkpoints import chosen_model
-from domainbed.errors import DomainBedError, warn
+from domainbed.errors import DomainBedError, counted, warn
 from domainbed.model_selection.base import Record, score_of
 from domainbed.model_selection.lookup import Method
 from domainbed.results.candidates import Choice, has_second_stage
-from domainbed.results.provenance import runs_text
 from domainbed.results.run_info import DEFAULT_VARIANT, RunInfo
 from domainbed.results.sweep import Sweep
 from domainbed.runs import launches
@@ -92,7 +91,7 @@ def _usable_runs(sweep: Sweep) -> list[RunInfo]:
     runs = [run for run in runs if len(run.test_envs) < 2 or run.dataset not in with_singles]
     finished = [run for run in runs if run.has_records and run.state in FINISHED]
     if len(finished) < len(runs):
-        warn(f"left out, as unfinished: {runs_text(len(runs) - len(finished))}.")
+        warn(f"left out, as unfinished: {counted(len(runs) - len(finished), 'run')}.")
     return finished
 
 

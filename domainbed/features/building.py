@@ -12,7 +12,7 @@ from domainbed.datasets import cache
 from domainbed.datasets.image_dataset import ImageDataset
 from domainbed.datasets.prepared import prepared_class, prepared_names
 from domainbed.datasets.store import Store, StoreWriter, is_store
-from domainbed.errors import DomainBedError, suggestion
+from domainbed.errors import DomainBedError, counted, suggestion
 from domainbed.features.embedder import Embedder
 from domainbed.features.embedding import Embedding
 from domainbed.features.unfinished import UnfinishedFeatures, has_features
@@ -61,9 +61,9 @@ def prepare_features(
         shutil.rmtree(work)
     return [
         f"{folder.name}: {sum(store.sizes):,} images, {len(store.class_names):,} classes, "
-        f"{len(store.environments)} domains",
+        f"{counted(len(store.environments), 'domain')}",
         f"Each has {embedder.width:,} features from {embedder.embedding} in {embedding.precision}"
-        + f", and {views} augmented view{'s' * (views > 1)} for training" * (views > 0),
+        + f", and {counted(views, 'augmented view')} for training" * (views > 0),
         "",
         *summary.class_table(writer.counts, store.environments, store.class_names),
     ]

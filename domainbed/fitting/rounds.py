@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from domainbed.errors import DomainBedError, note
+from domainbed.errors import DomainBedError, counted, note
 from domainbed.fitting.recipes import Recipe
 from domainbed.fitting.task import Fold, Task
 from domainbed.runs.folder import FINISHED, RunFolder
@@ -45,7 +45,9 @@ def run_round(
     if unfinished := [run for some in runs for run in some if run.state() not in FINISHED]:
         cause = next(filter(None, map(RunFolder.failure, unfinished)), None)
         problem = (
-            f"a run failed: {cause.rstrip('.')}" if cause else f"{len(unfinished)} runs have not finished"
+            f"a run failed: {cause.rstrip('.')}"
+            if cause
+            else f"{counted(len(unfinished), 'run')} did not finish"
         )
         raise DomainBedError(f"{problem}. The same command carries on from here; see {unfinished[0].path}.")
     return runs

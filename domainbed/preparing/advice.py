@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from domainbed.errors import counted
 from domainbed.preparing.findings import BAD_ROW, DISAGREEING, INCOMPLETE, NO_LABEL, UNCOVERED, Findings
 from domainbed.preparing.names import listing
 from domainbed.preparing.recipe import Recipe
@@ -60,7 +61,7 @@ def main_cause(findings: Findings, recipe: Recipe) -> str:
     if commonest == "gaps" and findings.gaps:
         enough = float(f"{1.05 * np.quantile(findings.gaps, 0.95, method='higher'):.3g}")
         return (
-            f"The clock has {events['gaps']:,} gaps, which no window crosses. "
+            f"The clock has {counted(events['gaps'], 'gap')}, which no window crosses. "
             f"If it is only uneven, pass --max_gap {enough:g}."
         )
     longest = findings.longest_stretch
@@ -68,7 +69,7 @@ def main_cause(findings: Findings, recipe: Recipe) -> str:
         return "If subjects' rows are interleaved, give --time or sort them; otherwise shorten --window."
     if (recipe.stride or 0) > 2 * window and dropped[LEFT_OVER] and longest >= window:
         return "--stride is longer than --window, so the rows between windows are not used."
-    cause = f"The longest unbroken stretch has {longest:,} rows"
+    cause = f"The longest unbroken stretch has {counted(longest, 'row')}"
     if findings.predicting:
         return f"{cause}: give longer ones."
     majority = ", pass --window_label majority" * (commonest == "changes" and not recipe.by_majority)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from domainbed.errors import DomainBedError
+from domainbed.errors import DomainBedError, counted
 from domainbed.preparing.extremes import declared_missing
 from domainbed.preparing.findings import Findings
 from domainbed.preparing.names import column_key, listing
@@ -109,7 +109,7 @@ def _channel_places(path: Path, stored: np.ndarray | None, count: int, findings:
     by_key = {column_key(name): place for place, name in enumerate(names)}
     if not count == len(names) == len(by_key):
         raise DomainBedError(
-            f"{path} has {count} channels, where these were expected once each: {listing(names)}."
+            f"{path} has {counted(count, 'channel')}, where these were expected once each: {listing(names)}."
         )
     findings.channels = findings.channels or names
     if absent := [name for name in findings.channels if column_key(name) not in by_key]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from domainbed import catalog
 from domainbed.datasets.store import StoreWriter, is_store, natural_order
-from domainbed.errors import DomainBedError
+from domainbed.errors import DomainBedError, counted
 from domainbed.preparing import summary
 from domainbed.preparing.advice import main_cause
 from domainbed.preparing.axes import axes_lines, body_units, parse_axes
@@ -88,7 +88,7 @@ def prepare(
     size += f" at {recipe.rate:g} Hz" if recipe.rate else ""
     return [
         f"{folder.name}: {sum(store.sizes):,} {noun}{size}, {len(classes):,} classes, "
-        f"{len(store.environments)} domains, from {findings.files:,} file{'s' * (findings.files > 1)}",
+        f"{counted(len(store.environments), 'domain')}, from {counted(findings.files, 'file')}",
         *summary.reading_lines(findings),
         *axes_lines(units, findings),
         *(f"Domain {name}: {', '.join(some)}" for name, some in (groups.members if groups else {}).items()),

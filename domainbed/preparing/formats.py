@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from domainbed.errors import DomainBedError, import_extra, suggestion
+from domainbed.errors import DomainBedError, counted, import_extra, suggestion
 from domainbed.preparing.encodings import find_encoding, undecodable
 from domainbed.preparing.names import column_key, listing
 from domainbed.preparing.recipe import FileFormat, check_column_count
@@ -209,7 +209,9 @@ def _matlab_cells(path: Path, wanted: Sequence[str], file_format: FileFormat, ax
     numbered = [f"{name}_{place + 1}" for place in range(len(columns))] if len(columns) > 1 else [name]
     names = list(file_format.columns or numbered)
     if len(names) != len(columns):
-        raise DomainBedError(f"{path}: {name} has {len(columns)} columns, and --columns names {len(names)}.")
+        raise DomainBedError(
+            f"{path}: {name} has {counted(len(columns), 'column')}, and --columns names {len(names)}."
+        )
     keys, count = set(map(column_key, wanted)), len(columns[0])
     for other, value in arrays.items():
         if other != name and (value.shape == (count,) or (not value.ndim and column_key(other) in keys)):

@@ -4,7 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from domainbed.errors import DomainBedError, warn
+from domainbed.errors import DomainBedError, counted, warn
 from domainbed.preparing.advice import main_cause, unmeant_drops
 from domainbed.preparing.clips import CUT_OFF
 from domainbed.preparing.clocks import OTHER_RATE
@@ -78,7 +78,7 @@ def warn_of_reading(findings: Findings, recipe: Recipe) -> None:
     findings.warn_of_doubts()
     if count := findings.dropped[BAD_ROW]:
         warn(
-            f"skipped {count:,} bad row{'s' * (count > 1)}: {'; '.join(findings.bad_rows)}{' and more' * (count > 3)}."
+            f"skipped {counted(count, 'bad row')}: {'; '.join(findings.bad_rows)}{' and more' * (count > 3)}."
         )
     if findings.incomplete:
         lacking = (f"{file} (no {sensor})" for file, sensor in findings.incomplete.items())

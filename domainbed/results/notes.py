@@ -5,13 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from domainbed.errors import counted
 from domainbed.model_selection import selection_methods
 from domainbed.model_selection.base import what_it_measures
 from domainbed.results.candidates import has_second_stage
 from domainbed.results.collection import Collection
 from domainbed.results.escaping import printable
 from domainbed.results.gaps import explain_differences, explain_gaps
-from domainbed.results.provenance import provenance_notes, runs_text
+from domainbed.results.provenance import provenance_notes
 from domainbed.results.rows import Row
 from domainbed.results.run_info import RunInfo
 from domainbed.results.sweep import Sweep
@@ -51,7 +52,7 @@ def _troubled_runs(sweep: Sweep, complete_only: bool) -> Iterator[str]:
     for folder, state in sweep.unidentified.items():
         by_state[state].append(folder)
     if waiting := by_state.pop(RunState.WAITING, None):
-        yield f"{runs_text(len(waiting))} not started."
+        yield f"{counted(len(waiting), 'run')} not started."
     by_state[RunState.DONE] = [
         run for run in by_state[RunState.DONE] if isinstance(run, Path) or not run.has_records
     ]
@@ -137,11 +138,11 @@ def _unused_runs(collection: Collection) -> Iterator[str]:
     sizes = Counter(min(len(run.test_envs), 3) for run in collection.sweep.runs)
     if sizes[0]:
         yield (
-            f"{runs_text(sizes[0])} trained on every environment, with nothing to test on: no table shows them, "
+            f"{counted(sizes[0], 'run')} trained on every environment, with nothing to test on: no table shows them, "
             "and `domainbed export --test_env none` selects among them."
         )
     if sizes[3] and not collection.options.by_source:
-        yield f"{runs_text(sizes[3])} held out three or more environments: only --by_source tabulates them."
+        yield f"{counted(sizes[3], 'run')} held out three or more environments: only --by_source tabulates them."
     if has_second_stage(collection.record_keys) and all(
         method.KEY != "auto_lr" for method in collection.methods
     ):

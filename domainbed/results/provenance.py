@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from domainbed.errors import counted
 from domainbed.results.rows import Row
 from domainbed.results.run_info import RunInfo
 from domainbed.results.sweep import Sweep
@@ -35,10 +36,6 @@ def staleness_notes(sweep: Sweep, runs: Iterable[RunInfo]) -> Iterator[str]:
             yield f"`{resume_command(folder, '--rerun_stale')}` sets stale runs aside and trains them again."
 
 
-def runs_text(count: int) -> str:
-    return f"{count} run{'s' * (count != 1)}"
-
-
 def _facts(run: RunInfo, row: Row, several_datasets: bool) -> Iterator[tuple[str, str | None]]:
     """Each is a complaint with this run's value, and is made if another run has another."""
     setup, flags = run.setup, dict(run.setup.flags)
@@ -64,7 +61,9 @@ def _disagreements(facts: Iterable[tuple[str, str | None]]) -> Iterator[str]:
             seen[complaint][value] += 1
     for complaint, counts in seen.items():
         if len(counts) > 1:
-            values = [f"{value} ({runs_text(count)})" for value, count in counts.most_common(_MOST_VALUES)]
+            values = [
+                f"{value} ({counted(count, 'run')})" for value, count in counts.most_common(_MOST_VALUES)
+            ]
             more = f" and {len(counts) - len(values)} more" if len(counts) > len(values) else ""
             yield f"{complaint}: {', '.join(values)}{more}."
 
@@ -76,7 +75,7 @@ def _twins(recipes: Mapping[RunInfo, Row]) -> Iterator[str]:
     ]
     if twins := [(run, other) for run, other in pairs if run is not other]:
         yield (
-            f"{runs_text(len(twins))} with the dataset, algorithm, test environments, trial and hparams seed of "
+            f"{counted(len(twins), 'run')} with the dataset, algorithm, test environments, trial and hparams seed of "
             f"another, such as {twins[0][0].folder} and {twins[0][1].folder}: as in DomainBed, their checkpoints "
             "compete as one run's. The tables' --rows KEY gives each value of a flag or hyperparameter a row."
         )

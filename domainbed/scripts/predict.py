@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from domainbed.errors import DomainBedError, warn
+from domainbed.errors import DomainBedError, counted, warn
 from domainbed.preparing.names import listing
 from domainbed.preparing.recipe import PREDICT_FLAGS
 from domainbed.runs.config import FLAGS
@@ -87,12 +87,12 @@ def main(argv: Argv) -> None:
     written = []
     if path := outputs.get("output"):
         write_predictions(predictions, source, path)
-        written.append(f"Wrote {predictions.count:,} predictions to {path}")
+        written.append(f"Wrote {counted(predictions.count, 'prediction')} to {path}")
     else:
         deque(predictions.parts(source), maxlen=0)
     if path := outputs.get("segments"):
         write_csv([segments := segmenter.table(predictions.min_confidence)], path)
-        written.append(f"Wrote {len(segments):,} segment{'s' * (len(segments) > 1)} to {path}")
+        written.append(f"Wrote {counted(len(segments), 'segment')} to {path}")
     if path := outputs.get("plot"):
         traces.draw(
             path, segmenter, model.class_names, predictions.inputs.findings, predictions.min_confidence

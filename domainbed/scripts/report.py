@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from domainbed.errors import DomainBedError
+from domainbed.errors import DomainBedError, counted
 from domainbed.results.sweep import Sweep
 from domainbed.scripts._command import Argv, Parser, command
 from domainbed.scripts._outputs import REPORT, check_output
@@ -49,7 +49,7 @@ def main(argv: Argv) -> None:
     atomic.write_text(output, render(sweep, options, gallery))
     print(f"Wrote {output}")
     if flags.figures:
-        print(f"Wrote {len(gallery)} figures to {flags.figures}, each as PDF and SVG")
+        print(f"Wrote {counted(len(gallery), 'figure')} to {flags.figures}, each as PDF and SVG")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from domainbed import catalog
-from domainbed.errors import DomainBedError, note
+from domainbed.errors import DomainBedError, counted, note
 from domainbed.plugins import load_plugins
 from domainbed.scripts._command import Argv, Parser, add_plugins_flag, command
 
@@ -48,7 +48,7 @@ def main(argv: Argv) -> None:
             if args.datasets:
                 raise
             continue
-        note(f"{name}: {count} pictures")
+        note(f"{name}: {counted(count, 'picture')}")
         written += count
     if not written:
         raise DomainBedError(f"there is no dataset in {args.data_dir}: get some with `domainbed download`.")

@@ -11,6 +11,7 @@ _JOBS_SHOWN_PER_ERROR = 10
 
 
 def count_of(n: int) -> str:
+    """Without a thousands separator, as scripts that read DomainBed's lines expect."""
     return "1 job" if n == 1 else f"{n} jobs"
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from domainbed.errors import DomainBedError, import_extra, note, warn
+from domainbed.errors import DomainBedError, counted, import_extra, note, warn
 from domainbed.runs.folder import FINISHED
 from domainbed.sweeping import slurm_queue
 from domainbed.sweeping.claims import Claim
@@ -66,7 +66,7 @@ class SlurmLauncher(Launcher):
         numbers = [self._submit(name, array) for name, array in arrays.items()]
         claim.release()
         note(
-            f"Submitted {count_of(len(jobs))} in {len(tasks)} Slurm task{'s' * (len(tasks) > 1)}, "
+            f"Submitted {count_of(len(jobs))} in {counted(len(tasks), 'Slurm task')}, "
             f"with logs in {self.sweep.path / LOGS}. "
             f"They go on without this command; `scancel {' '.join(numbers)}` stops them."
         )
