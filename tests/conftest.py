@@ -61,6 +61,16 @@ def shared():
     return find
 
 
+@pytest.fixture(scope="session")
+def real_dsads(shared, tmp_path_factory):
+    """A data folder with DSADS. Unpacking is slow, so all workers use one folder, which `download` locks."""
+    own = tmp_path_factory.getbasetemp()
+    data = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "real_dsads"
+    archive = shared("data/dsads.tar.bz2")
+    assert main(["download", "--data_dir", str(data), "--datasets", "DSADS", "--archive", str(archive)]) == 0
+    return data
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a command, checks its exit status, and returns what it printed."""

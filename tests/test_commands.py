@@ -73,24 +73,10 @@ def test_the_demo_ends_in_a_summary_and_saves_full_tables(tmp_path):
         assert len(table) == 8 and all(len(cells) == 5 for cells in table.values())
 
 
-def test_the_main_job_on_real_dsads_shortened(shared, tmp_path):
-    data, sweep = tmp_path / "data", tmp_path / "sweep"
-    assert (
-        main(
-            [
-                "download",
-                "--data_dir",
-                str(data),
-                "--datasets",
-                "DSADS",
-                "--archive",
-                str(shared("data/dsads.tar.bz2")),
-            ]
-        )
-        == 0
-    )
+def test_the_main_job_on_real_dsads_shortened(real_dsads, tmp_path):
+    sweep = tmp_path / "sweep"
     short = ("--steps", 61, "--eval", "lean", "--hparams", json.dumps({"ads_pool": 256, "optd_size": 256}))
-    where = ("--data_dir", data, "--output_dir", sweep, "--test_envs", 0)
+    where = ("--data_dir", real_dsads, "--output_dir", sweep, "--test_envs", 0)
     launched = run_command(
         "sweep", "launch", REPOSITORY / "sweeps/dsads.toml", *short, *where, "--skip_confirmation"
     )

@@ -11,10 +11,9 @@ from domainbed.hparams_registry import default_hparams
 from tests.datasets.support import zipped
 
 
-def test_dsads_has_the_published_windows(shared, download, data_dir):
+def test_dsads_has_the_published_windows(shared, real_dsads):
     archive = shared("data/dsads.tar.bz2")
-    assert download("DSADS", archive) == 0
-    dataset = datasets.DSADS(data_dir, [0], {})
+    dataset = datasets.DSADS(real_dsads, [0], {})
     assert (dataset.input_shape, dataset.num_classes, len(dataset.channel_names)) == ((45, 1, 125), 19, 45)
     for environment in dataset:
         assert environment.labels.bincount().tolist() == [120] * 19  # 2,280
