@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Sequence
 from importlib.metadata import entry_points
@@ -90,21 +91,27 @@ def _count_environments(definition: Definition) -> dict[str, int]:
     return n_environments
 
 
-def check_configs(jobs: Sequence[PlannedJob], workers: Workers) -> None:
+def check_configs(jobs: Sequence[PlannedJob], workers: Workers, halves: bool = False) -> None:
     """Check the plugins and hyperparameters of each algorithm on each dataset."""
     by_directory: dict[str, list[TrainConfig]] = {}
     fewest_sources_first = sorted(jobs, key=lambda job: -len(job.args["test_envs"]))
     for job in _one_per(fewest_sources_first, "dataset", "algorithm", *RUN_FLAGS):
         by_directory.setdefault(job.directory, []).append(job.config)
     for directory, configs in by_directory.items():
-        workers.call(_resolve, configs, directory=directory)
+        workers.call(_resolve, configs, halves, directory=directory)
 
 
-def _resolve(configs: Sequence[TrainConfig]) -> None:
+def _resolve(configs: Sequence[TrainConfig], halves: bool) -> None:
     from domainbed.training.resolving import resolve_config
 
     for config in configs:
-        resolve_config(config)
+        dataset = resolve_config(config).dataset_class
+        steps = config.steps or getattr(dataset, "N_STEPS", math.inf)
+        if halves and (config.checkpoint_freq or getattr(dataset, "CHECKPOINT_FREQ", 0)) >= steps - 1:
+            raise DomainBedError(
+                f"--halving stops draws at checkpoints, and {steps} steps on {config.dataset} have none between "
+                "the first and the last: lower --checkpoint_freq, to about a tenth of the steps."
+            )
         for sample in parse_search(config.search).samples():
             hparams = parse_hparams(config.hparams) | sample
             # Without the job's folder, where a run that has begun would be spared some checks.

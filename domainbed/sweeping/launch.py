@@ -69,7 +69,7 @@ def launch(request: Request, workers: Workers, mode: Mode) -> int:
             _remember(request, keep_settings=bool(request.sweep.definitions()))
         return 0
 
-    checks.check_configs(jobs, workers)
+    checks.check_configs(jobs, workers, halving is not None)
     launcher.check(jobs)
     if not request.settings.skip_data_check:
         launcher.check_data(jobs)

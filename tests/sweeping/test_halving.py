@@ -185,3 +185,9 @@ def test_halving_can_be_turned_off(sweep, line, flags):
     )
     assert sweep("launch", "file.toml", "--dry_run", *flags).code == 0
     assert sweep("launch", "file.toml", "--dry_run").code == (2 if flags else 0)
+
+
+def test_a_search_with_no_checkpoint_to_stop_at_is_refused(sweep):
+    flags = ["--datasets", "SimulatedWearable", "--algorithms", "ERM", "--data_dir", ".", "--steps", "20"]
+    refused = sweep("launch", *flags, "--output_dir", "out", "--halving", "--skip_confirmation")
+    assert (refused.code, "--checkpoint_freq" in refused.err, Path("out").exists()) == (2, True, False)

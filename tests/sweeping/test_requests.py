@@ -29,7 +29,7 @@ MINE = ["--command_launcher", "mine", "--skip_data_check", "--skip_confirmation"
 def queue(monkeypatch):
     commands = []
     monkeypatch.setitem(command_launchers.REGISTRY, "mine", commands.extend)
-    monkeypatch.setattr("domainbed.sweeping.checks.check_configs", lambda jobs, workers: None)
+    monkeypatch.setattr("domainbed.sweeping.checks.check_configs", lambda *_: None)
     return commands
 
 
