@@ -30,28 +30,26 @@ def sensor_sweep(bench: Bench) -> Iterator[str]:
             _PATCHED, workers, *flags, "--test_envs", env, "--output_dir", bench.new_folder()
         )
 
-    def our_sweep() -> Timing:
-        flags = (
-            "--datasets",
-            bench.sensor_dataset,
-            "--data_dir",
-            bench.data_dir,
-            "--steps",
-            1001,
-            "--n_trials",
-            1,
-        )
+    def our_sweep(*more: object) -> Timing:
+        flags = ("--datasets", bench.sensor_dataset, "--data_dir", bench.data_dir, "--algorithms", "ERM")
+        flags += ("--steps", "1001", "--n_trials", "1", "--hparams", '{"batch_size": 32}')
         sharing = ("--jobs_per_gpu", 4) if bench.device == "cuda" else ()
-        return bench.ours(*_LAUNCH, *_LOCAL, *flags, *sharing, "--output_dir", bench.new_folder())
+        launch = ("-m", "domainbed", "sweep", "launch", "--skip_confirmation")
+        return bench.ours(*launch, *flags, *more, *sharing, "--output_dir", bench.new_folder())
 
     workers = min((0, 1, 2), key=lambda workers: upstream_job(workers, 0, 101).seconds)
     # Upstream's local launcher runs one job after another.
-    theirs, ours = bench.interleaved(
-        lambda: one_after_another([upstream_job(workers, env, 1001) for env in range(4)]), our_sweep
+    theirs, ours, halved = bench.interleaved(
+        lambda: one_after_another([upstream_job(workers, env, 1001) for env in range(4)]),
+        lambda: our_sweep("--single_test_envs", "--n_hparams", 1),
+        lambda: our_sweep("--test_envs", 0, "--n_hparams", 20, "--halving"),
     )
     least = limit(bench.device, (45, 1, 125), {}, 4 * 1001 * 96, 4 * 11 * sum(map(len, dataset)))
     notes = f"arithmetic limit {least:.3g} s; upstream at its fastest, {workers} loader workers"
     yield row(f"{bench.sensor_dataset} sweep: ERM, 4 jobs, 1,001 steps", theirs, ours, notes)
+    # At one batch size, every draw takes upstream as long as any other.
+    twenty = replace(theirs, seconds=5 * theirs.seconds)
+    yield row("a search of 20 such jobs, with --halving", twenty, halved, "upstream on 4 of the jobs")
 
 
 def tiny_jobs(bench: Bench) -> Iterator[str]:
