@@ -24,6 +24,8 @@ _COMMANDS = {
     "export": "write the model behind a table cell",
     "extract": "write a model's features and logits, by domain, to an .npz file",
     "predict": "apply an exported model to new data",
+    "adapt": "fit an exported model to one new person or site",
+    "adapt_sweep": "measure what adapting to the target gains on a sweep's models",
     "check_algorithm": "run the contract suite on an algorithm",
     "save_images": "save sample pictures of each environment",
 }

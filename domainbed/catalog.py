@@ -18,6 +18,8 @@ ALGORITHMS = (
 # Some of these suit only one kind of data, so they stay out of ALGORITHMS, which programs sweep over.
 PEER_ALGORITHMS = ("DIVERSIFY", "SDMix", "FIXED", "LAG", "DDLearn", "MIRO", "SAM", "SAGM", "MixStyle")
 MIXES = ("Linear", "Moments", "Spectrum")
+DEFAULT_ADAPTATION = "MovedMeans"
+ADAPTATIONS = (DEFAULT_ADAPTATION, "BatchNorm", "TENT", "T3A", "SHOT")
 
 
 @dataclass(frozen=True)

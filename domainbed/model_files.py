@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from domainbed import migrations, networks
+from domainbed.adaptations import AdaptableModel
+from domainbed.adaptations.sources import Sources
 from domainbed.algorithms import Algorithm, stored_algorithm_class, stored_name
 from domainbed.algorithms._utils.ensemble import Ensemble
 from domainbed.errors import DomainBedError, one_line
-from domainbed.formats.model_file import read_model_file, tensors_under
+from domainbed.formats.model_file import SOURCES, read_model_file, tensors_under
 from domainbed.hparams import HParams
 from domainbed.hparams_registry import default_hparams
 from domainbed.networks import featurizer
@@ -28,6 +30,8 @@ def restore_algorithm(saved: Mapping[str, Any]) -> Algorithm:
 
     Pretrained weights are not fetched, and no plugin is imported on a file's say: load those first.
     """
+    if saved.get("original"):
+        return _restored_adapted(saved)
     if saved.get("members"):
         return _restored_ensemble(saved)
     name = saved["args"]["algorithm"]
@@ -44,6 +48,19 @@ def restore_algorithm(saved: Mapping[str, Any]) -> Algorithm:
     algorithm.cpu()
     algorithm.eval()  # not chained: some subclasses' `train` returns nothing
     return algorithm
+
+
+def restore_sources(saved: Mapping[str, Any], path: str = SOURCES) -> Sources | None:
+    state, classes = tensors_under(saved["model_dict"], path), max(2, saved["model_num_classes"])
+    return Sources.restored(state, saved["model_input_shape"][0], classes)
+
+
+def _restored_adapted(saved: Mapping[str, Any]) -> Any:
+    state = saved["model_dict"]
+    algorithm = restore_algorithm({**saved["original"], "model_dict": tensors_under(state, "algorithm")})
+    return AdaptableModel.restored(
+        algorithm, restore_sources(saved, "sources"), tensors_under(state, "correction")
+    )
 
 
 def _restored_ensemble(saved: Mapping[str, Any]) -> Any:

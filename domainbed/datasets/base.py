@@ -40,6 +40,7 @@ class MultipleDomainDataset:
     body_units: Sequence[Sequence[Sequence[int]]] | None = None  # unit, sensor, xyz; else read off the names
     preprocessing: dict[str, Any] | None = None  # plain JSON: how raw files become inputs
     data_fingerprint: str | None = None  # changes with the data on disk, and not with the seed
+    example_subjects: Sequence[Any] | None = None  # for each domain that is a group: each example's subject
     image_places: Sequence[Any] = ()  # folders of images, whose change makes a run stale
 
     _DOWNLOAD: str | None = None  # the name under which `download` gets its files

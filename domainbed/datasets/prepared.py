@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -43,6 +44,7 @@ class PreparedDataset(MultipleDomainDataset, register=False):
         if self.class_names != store.class_names:  # what raw files call the classes
             self.preprocessing = {**store.preprocessing, "class_labels": store.class_names}
         self.data_fingerprint = store.fingerprint
+        self.example_subjects = _subjects(store)
 
     def _store_name(self, hparams: HParams) -> str:
         return self.FOLDER
@@ -63,6 +65,7 @@ class PreparedImages(ImageDataset, register=False):
         self.image_places = [store.folder]
         self._use_images(domains, store.class_names, plain, hparams, as_shown=as_shown)
         self.preprocessing = {**store.preprocessing, **image_preprocessing(self.input_shape[-1])}
+        self.example_subjects = _subjects(store)
 
 
 def prepared_names(data_dir: Root) -> list[str]:
@@ -84,6 +87,10 @@ def prepared_class(folder: Path) -> type[MultipleDomainDataset]:
         "HPARAMS": store.hparams,
     }
     return type(folder.name, (parent,), attributes, register=False)
+
+
+def _subjects(store: Store) -> list[Any] | None:
+    return [store.subjects(env) for env in range(len(store.environments))] if store.subject_names else None
 
 
 def _check_features(store: Store, test_envs: Sequence[int]) -> None:

@@ -21,6 +21,14 @@ class SensorBenchmark(PreparedDataset, register=False):
     CLASSES: tuple[str, ...]
     CHANNELS: tuple[str, ...]
     WINDOW, STRIDE, RATE_HZ = 200, 100, 100
+    RECORDINGS_OF_A_SUBJECT: int | None = None  # where all have equally many, numbered subject by subject
+
+    def __init__(self, root: Root, test_envs: Sequence[int], hparams: HParams) -> None:
+        super().__init__(root, test_envs, hparams)
+        if self.RECORDINGS_OF_A_SUBJECT and all(each.recordings is not None for each in self.datasets):
+            self.example_subjects = [
+                each.recordings // self.RECORDINGS_OF_A_SUBJECT for each in self.datasets
+            ]
 
 
 class DSADS(SensorBenchmark, catalogued=True):
@@ -28,6 +36,7 @@ class DSADS(SensorBenchmark, catalogued=True):
 
     FOLDER = "DSADS"
     WINDOW, STRIDE, RATE_HZ = 125, 125, 25
+    RECORDINGS_OF_A_SUBJECT = 19
     CHANNELS = _channels(
         ("torso_", "right_arm_", "left_arm_", "right_leg_", "left_leg_"), ("acc", "gyro", "mag")
     )
@@ -52,6 +61,7 @@ class DSADSPosition(DSADS, register=False):
         recordings = torch.cat([each.recordings for each in subjects])
         units = zip(*(each.inputs.split(width, dim=2) for each in subjects))
         self.datasets = [WindowEnvironment(torch.cat(unit), labels, recordings) for unit in units]
+        self.example_subjects = [torch.cat(list(self.example_subjects or ()))] * len(self.datasets)
         self.input_shape = (width, *self.input_shape[1:])
         self.channel_names = list(self.CHANNELS)
 
@@ -60,6 +70,7 @@ class USCHAD(SensorBenchmark, catalogued=True):
     """The USC Human Activity Dataset (Zhang and Sawchuk): 12 activities, one hip unit, 14 subjects."""
 
     FOLDER = "USCHAD"
+    RECORDINGS_OF_A_SUBJECT = 60
     HPARAMS = {"sensor_kernel": HParam(6, at_least=1)}
     CHANNELS = _channels(("",), ("acc", "gyro"))
     CLASSES = (

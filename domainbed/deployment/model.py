@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from domainbed import datasets
+from domainbed import catalog, datasets
+from domainbed.adaptations.base import named_adaptations
 from domainbed.algorithms._utils.ensemble import to_probabilities
+from domainbed.deployment import adapting
 from domainbed.deployment.checks import check_array_units
 from domainbed.deployment.inputs import Source
 from domainbed.deployment.predicting import Predictions, table_of
@@ -21,7 +23,7 @@ from domainbed.deployment.segments import SMOOTHING, Segmenter
 from domainbed.errors import DomainBedError
 from domainbed.features import stored_embedding
 from domainbed.features.embedder import Embedder, embedder_again
-from domainbed.formats.model_file import read_export
+from domainbed.formats.model_file import SOURCES, read_export, write_export
 from domainbed.model_files import restore_algorithm
 from domainbed.model_selection import IIDAutoLRAccuracySelectionMethod
 from domainbed.plugins import load_plugins
@@ -79,9 +81,13 @@ class Model:
         self.input_shape: tuple[int, ...] = tuple(description["input_shape"])
         self.algorithm = restore_algorithm(saved)
         self.algorithm.to(device)
-        self._device, self._args, self._hparams = device, saved["args"], saved["model_hparams"]
-        self._batch_size = evaluation_batch_size(self.algorithm, self.input_shape, device)
+        self.device, self._args, self._hparams = device, saved["args"], saved["model_hparams"]
+        self.batch_size = evaluation_batch_size(self.algorithm, self.input_shape, device)
         self._needs_plain_inputs = getattr(self.algorithm, "NEEDS_PLAIN_INPUTS", True)
+        self._settings = {key: value for key, value in saved.items() if key != "model_dict"}
+        self.source_state = {
+            key: value for key, value in saved["model_dict"].items() if key.startswith(f"{SOURCES}.")
+        }
         self._embedding = stored_embedding(description)
         self._backbone_moved_to = os.fspath(backbone) if backbone else None
         if backbone and not self._embedding:
@@ -96,13 +102,53 @@ class Model:
         """
         if isinstance(source, Source):
             return Predictions(self, **options).table(source)
-        for name in options.keys() - {"min_confidence", "accept"}:
-            raise DomainBedError(
-                f"an array holds finished examples, so {name} does not apply: give a DataFrame."
-            )
-        batch = self._as_batch(source)
-        check_array_units(batch, self.algorithm, self.description, options.pop("accept", ()))
-        return table_of({"index": np.arange(len(batch))}, self.run(batch), self.class_names, **options)
+        min_confidence = options.pop("min_confidence", 0.0)
+        batch = self._checked_batch(source, options)
+        return table_of({"index": np.arange(len(batch))}, self.run(batch), self.class_names, min_confidence)
+
+    def adapt(
+        self,
+        source: Source | np.ndarray | Tensor,
+        y: Any = None,
+        *,
+        adaptation: str | type = catalog.DEFAULT_ADAPTATION,
+        hparams: Mapping[str, Any] | None = None,
+        together: bool = False,
+        **options: Any,
+    ) -> "Model":
+        """A new model, fitted to the one domain in `source`, which is what `predict` takes. This one stays as it is.
+
+        `y` labels an array's examples, with None or -1 for those that have no label. The rest are the command's flags.
+        """
+        ((name, method),) = named_adaptations([adaptation], hparams or {}).items()
+        adapting.check_adaptable(self, method)
+        sample = adapting.Sample(self)
+        if isinstance(source, Source):
+            if y is not None:
+                raise DomainBedError("y is for arrays: name a table's column of labels as label=.")
+            inputs, labels = adapting.read_examples(self, source, sample, together, options)
+            origin = "a DataFrame" if isinstance(source, pd.DataFrame) else os.fspath(source)
+        else:
+            batch = self._checked_batch(source, options)
+            sample.add(np.arange(len(batch)), adapting.array_labels(self, y, len(batch)))
+            adapting.check_enough(sample)
+            (inputs, labels), origin = sample.tensors(lambda rows: batch[rows]), "an array"
+        description = adapting.describe_adapted(self, name, method, origin, sample, len(labels))
+        return Model(
+            adapting.adapted(self, method, inputs, labels), description, self.device, self._backbone_moved_to
+        )
+
+    def save(self, path: _Path) -> None:
+        """Write a file for `load` and `domainbed predict`."""
+        write_export(Path(path), self.saved, self.description)
+
+    @property
+    def saved(self) -> dict[str, Any]:
+        """What its file holds beside the description."""
+        state = self.algorithm.state_dict()
+        state.update({key: value.cpu() for key, value in state.items() if isinstance(value, Tensor)})
+        state.update(self.source_state)
+        return {**self._settings, "model_dict": state}
 
     def segments(self, source: Source, smoothing: float = SMOOTHING, **options: Any) -> pd.DataFrame:
         """The table that `domainbed predict --segments` writes: stretches of one class."""
@@ -144,18 +190,18 @@ class Model:
             raise DomainBedError(
                 f"{config.dataset} has changed since this model was trained: give the data of then."
             )
-        return data, make_splits(data, config, self._device)
+        return data, make_splits(data, config, self.device)
 
     def outputs(
         self, splits: Sequence[Split], with_features: bool = False
     ) -> Generator[tuple[Split, np.ndarray, Outputs], None, None]:
         """Of each batch that the run measured, with its examples' places in their environment."""
         config = TrainConfig(**recorded_flags(self._args))
-        seed, size = seed_hash(config.seed, "evaluation", self.description["step"]), self._batch_size
+        seed, size = seed_hash(config.seed, "evaluation", self.description["step"]), self.batch_size
         feeder, snapshot = Feeder(splits, 0, self._needs_plain_inputs), Snapshot(self.algorithm)
         for batches, split in zip(split_batches(feeder, size, config.trial_seed, seed), splits):
             order = evaluation_order(split.indices.numpy(), config.trial_seed, split.env, split.name)
-            with self._running(seed_hash(seed, split.env, split.name)), snapshot.restored_afterwards():
+            with self.running(seed_hash(seed, split.env, split.name)), snapshot.restored_afterwards():
                 for number, batch in enumerate(batches):
                     outputs = run_model(self.algorithm, [batch], with_features, lambda: None)
                     yield split, order[number * size : (number + 1) * size], outputs
@@ -172,14 +218,14 @@ class Model:
         """The backbone of a model of frozen features. It is loaded with the first files: features need none."""
         if self._embedding is None:
             return None
-        return embedder_again(self._embedding, self._device, self._backbone_moved_to)
+        return embedder_again(self._embedding, self.device, self._backbone_moved_to)
 
     def run(self, items: Any, load: Callable[[Any], Tensor] = lambda batch: batch) -> np.ndarray:
         """Probabilities, batch by batch as the trainer evaluates. `load` makes inputs of a slice of `items`."""
         parts = []
-        with self._running():
-            for start in range(0, len(items), self._batch_size):
-                batch = to_device(self._shaped(load(items[start : start + self._batch_size])), self._device)
+        with self.running():
+            for start in range(0, len(items), self.batch_size):
+                batch = to_device(self.shaped(load(items[start : start + self.batch_size])), self.device)
                 logits = self.algorithm.predict(batch.contiguous() if self._needs_plain_inputs else batch)
                 parts.append(to_probabilities(logits.float()))
         probabilities = torch.cat(parts).cpu().numpy()
@@ -190,12 +236,12 @@ class Model:
         return probabilities
 
     @contextlib.contextmanager
-    def _running(self, seed: int = 0) -> Iterator[None]:
-        settings = torch_settings(self._device, torch.get_num_threads(), "fp32")
-        with settings, separate_streams(seed, self._device), torch.no_grad():
+    def running(self, seed: int = 0) -> Iterator[None]:
+        settings = torch_settings(self.device, torch.get_num_threads(), "fp32")
+        with settings, separate_streams(seed, self.device), torch.no_grad():
             yield
 
-    def _shaped(self, inputs: Tensor) -> Tensor:
+    def shaped(self, inputs: Tensor) -> Tensor:
         shape, expected = _without_unit_height(inputs.shape[1:]), _without_unit_height(self.input_shape)
         if shape != expected:
             uncut = len(expected) == 2 and shape == expected[:1]
@@ -204,6 +250,15 @@ class Model:
                 f"this model takes a batch of examples of shape {expected}, not of {shape}.{hint * uncut}"
             )
         return inputs.reshape(len(inputs), *self.input_shape)
+
+    def _checked_batch(self, inputs: Any, options: Mapping[str, Any]) -> Tensor:
+        for name in options.keys() - {"accept"}:
+            raise DomainBedError(
+                f"an array holds finished examples, so {name} does not apply: give a DataFrame."
+            )
+        batch = self._as_batch(inputs)
+        check_array_units(batch, self.algorithm, self.description, options.get("accept", ()))
+        return batch
 
     def _as_batch(self, inputs: Any) -> Tensor:
         try:
@@ -217,7 +272,7 @@ class Model:
                 f"the inputs are not an array of numbers ({error}). To predict on several files, give their "
                 'folder, or for images a DataFrame with their names in a column "path".'
             ) from error
-        batch = self._shaped(batch)
+        batch = self.shaped(batch)
         if str(getattr(inputs, "dtype", "")).endswith("uint8") and inputs.ndim == 4:
             batch = batch / 255  # as when the same pixels are read from an .npz file
         if not len(batch) or not batch.isfinite().all():

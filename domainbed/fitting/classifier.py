@@ -1,5 +1,6 @@
 """`fit` as a scikit-learn classifier."""
 
+import copy
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -99,6 +100,21 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
+
+    def adapt(self, X: Any, y: Any = None) -> Self:
+        """A copy that is fitted to the one subject or site of `X`. In `y`, None or -1 stands for no label."""
+        check_is_fitted(self)
+        X = validate_data(self, X, reset=False, allow_nd=True, dtype=np.float32)
+        if y is not None:
+            names = dict(zip(self.classes_.tolist(), self.model_.class_names))
+            y = [
+                names.get(label, label if pd.isna(label) or label == -1 else str(label))
+                for label in np.asarray(y, object).ravel()
+            ]
+        new = copy.copy(self)
+        new.model_ = self.model_.adapt(X, y, accept=self.accept)
+        new._saved, new.expected_accuracy_ = new.model_.saved, None
+        return new
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file for `domainbed.load` and `domainbed predict`."""

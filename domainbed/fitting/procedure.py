@@ -19,7 +19,9 @@ import torch
 
 from domainbed import datasets
 from domainbed.datasets.store import Store, is_store
+from domainbed.deployment.adapting import source_state
 from domainbed.deployment.exporting import describe
+from domainbed.deployment.model import Model
 from domainbed.ensembling.combining import RunData, Saved, averaged_predictions, config_of
 from domainbed.errors import DomainBedError, counted, note, warn
 from domainbed.fitting.candidates import (
@@ -175,7 +177,9 @@ def fit(task: Task, started: float | None = None) -> tuple[Saved, dict[str, Any]
     path, record = _Finalists(task, runs[task.final], device).publish(found["temperature"] if found else 1)
     saved = read_model_file(path)
     chosen = winners[task.final]
-    return saved, describe(path, saved, None, task.data_dir) | {
+    description = describe(path, saved, None, task.data_dir)
+    saved["model_dict"] |= source_state(Model(saved, description, device), task.data_dir)
+    return saved, description | {
         "expected_accuracy": found and found["accuracy"],
         "estimate": found,
         "fit": {

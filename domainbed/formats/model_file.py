@@ -2,6 +2,7 @@
 
 A run's `model.pkl` is DomainBed's dict, written by `torch.save`: this package calls that dict `saved`.
 An export is safetensors, whose metadata holds the rest of `saved` and a `description`, as JSON.
+Its state may have statistics for adapting, under `SOURCES`. An adapted model's `saved` has the `original`'s.
 """
 
 import contextlib
@@ -28,6 +29,8 @@ from domainbed.system import atomic, outputs
 from domainbed.system.documents import parse_json
 
 FORMAT_VERSION = 1  # of both files
+SOURCES = "domainbed_sources"  # no algorithm has such a module, so earlier releases pass over it
+ADAPTED = "Adapted"  # in place of the algorithm's name, so that earlier releases refuse the file
 
 _Path = str | os.PathLike[str]
 _KEY = "domainbed"  # of an export's metadata
@@ -47,6 +50,7 @@ _MODEL = {
     "model_dict": dict,
     "model_step?": int,
     "members?": [dict],
+    "original?": dict,
     "command?": str,
 }
 _DESCRIPTION = {
@@ -63,6 +67,7 @@ _DESCRIPTION = {
     "test_env?": int,
     "test_accuracy?": int | float,
 }
+_ADAPTATION = {"method": str, "input": str, "domains": [str], "examples": int, "used": int, "labels": dict}
 
 # Where algorithms keep them. ERM++ predicts with its averaged copy, so that comes first.
 FEATURIZER_PATHS = (
@@ -255,9 +260,12 @@ def _check_model(saved: Mapping[str, Any], path: _Path) -> None:
         for name, value in saved["model_hparams"].items():
             check_size(name, value)
         members = saved.get("members") or ()
-        if any("members" in each or _sizes(each) != _sizes(saved) for each in members):
+        if any({"members", "original"} & each.keys() or _sizes(each) != _sizes(saved) for each in members):
             raise ValueError("its members do not fit together")
-    for member in members:
+        original = saved.get("original")
+        if original is not None and ("original" in original or _sizes(original) != _sizes(saved)):
+            raise ValueError("it does not fit the model that it was adapted from")
+    for member in members if original is None else [original]:
         _check_model({**member, "model_dict": {}}, path)
 
 
@@ -270,6 +278,7 @@ def _check_description(description: Any, saved: Mapping[str, Any], path: _Path) 
     """An exported model's description, which must agree with the model beside it."""
     with _calling_damaged(path):
         check_shape(description, _DESCRIPTION, "description")
+        check_shape(description, {"adaptation?": _ADAPTATION}, "description")
         if missing := {key.removesuffix("?") for key in _DESCRIPTION} - description.keys():
             raise ValueError(f"{min(missing)} is missing")
         if description["input_shape"] != saved["model_input_shape"]:

@@ -38,12 +38,10 @@ def as_text(collection: Collection, views: Sequence[View]) -> str:
     parts = [f"{line}\n" for line in _preamble(collection, views)]
     if collection.like_upstream:
         parts += [method_tables(collection, method, latex=False) for method in collection.methods]
-    else:
-        for view in views:
-            parts += [
-                _text_table(collection, block)
-                for block in ([view] if view.method else _blocks(collection, view))
-            ]
+    for view in _in_our_layout(collection, views):
+        parts += [
+            _text_table(collection, block) for block in ([view] if view.method else _blocks(collection, view))
+        ]
     return "".join(parts)
 
 
@@ -82,10 +80,13 @@ def as_latex(collection: Collection, views: Sequence[View]) -> str:
         for method in collection.methods if collection.panels else ():
             parts += [f"\n\\subsection{{Model selection: {for_latex(method.name)}}}\n"]
             parts += [method_tables(collection, method, latex=True)]
-    else:
-        for view in views:
-            parts += [f"\n\\subsection{{{for_latex(view.title)}}}\n", centred(_tabular(collection, view))]
+    for view in _in_our_layout(collection, views):
+        parts += [f"\n\\subsection{{{for_latex(view.title)}}}\n", centred(_tabular(collection, view))]
     return "".join([*parts, "\\end{document}\n"])
+
+
+def _in_our_layout(collection: Collection, views: Sequence[View]) -> list[View]:
+    return [view for view in views if view.adapted or not collection.like_upstream]
 
 
 def _preamble(collection: Collection, views: Sequence[View]) -> Iterator[str]:
@@ -177,6 +178,9 @@ def _legend(collection: Collection, views: Sequence[View]) -> Iterator[str]:
         yield "The search was cut short by successive halving."
     if options.test_split == "all" and not options.record_key:
         yield f"{'Macro-F1' if options.reads_f1 else 'Accuracy'} is on the whole of each test environment."
+    if any(view.adapted for view in views):
+        yield "An adapted model is given one part of each subject's data, and tested on another."
+        yield "Its gains are over the same model unadapted, with a 95% interval over targets and trials."
     if collection.like_upstream:
         return
     if key := options.record_key:

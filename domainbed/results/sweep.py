@@ -118,6 +118,7 @@ class Sweep:
     datasets: dict[str, Dataset] = field(default_factory=dict)
     stale: dict[RunInfo, tuple[str, ...]] = field(default_factory=dict)  # what has changed since it ran
     is_upstreams: bool = True  # whether DomainBed itself made every run
+    summarised_adaptations: dict[Path, Any] = field(default_factory=dict)  # a study's, by run folder
     _staleness: Staleness = field(default_factory=Staleness)
     _in_memory: dict[RunInfo, list[Record]] = field(default_factory=dict)
 
@@ -288,6 +289,8 @@ class Sweep:
             state = RunState.STOPPED if summary.get("stopped") else state
             run = self._add_run(place, state, records[-1], _VERSION_UNKNOWN)
             self._in_memory[run] = self._usable(run, records)
+            if "adaptations" in summary:
+                self.summarised_adaptations[run.folder] = summary["adaptations"]
 
     def _add_sweep(self, path: Path, name: str) -> None:
         folders = run_folders(path)

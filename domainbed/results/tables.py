@@ -275,6 +275,7 @@ class View:
     corner: str
     rows: Sequence[str]
     columns: Sequence[Column]
+    adapted: bool = False  # whether its models have seen their targets
 
     @property
     def title(self) -> str:

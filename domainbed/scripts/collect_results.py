@@ -7,7 +7,7 @@ from typing import Any
 
 from domainbed.errors import DomainBedError, warn
 from domainbed.model_selection.base import Method, Record
-from domainbed.results import layout, tidy
+from domainbed.results import adapted, layout, tidy
 from domainbed.results.collection import Options, collect
 from domainbed.results.layout import format_mean
 from domainbed.results.notes import explain
@@ -85,6 +85,12 @@ def _parser() -> Parser:
         one_of.add_argument(
             f"--{kind}", dest="kind", action="store_const", const=kind, default="tables", help=meaning
         )
+    one_of.add_argument(
+        "--adapted",
+        nargs="*",
+        choices=adapted.MEASURES,
+        help="print only what adapting gains, by protocol, in these measures (all)",
+    )
     return parser
 
 
@@ -93,6 +99,10 @@ def main(argv: Argv) -> None:
     flags = _parser().parse(argv)
     if flags.latex and flags.format not in (None, "latex"):
         raise DomainBedError(f"--latex contradicts --format {flags.format}: give one of them.")
+    if flags.adapted is not None:
+        flags.kind = "adapted"
+        if flags.metric not in (None, "accuracy"):
+            raise DomainBedError(f"--adapted has accuracies only: leave out --metric {flags.metric}.")
     if flags.auto_lr:
         flags.selection = [*(flags.selection or ()), "auto_lr"]
     form = flags.format or ("latex" if flags.latex else "text")
@@ -112,7 +122,13 @@ def main(argv: Argv) -> None:
     render, file_name = _FORMATS[form]
     # CSV and JSON have a richer form of their own for the full tables.
     own_form = flags.kind == "tables" and form in ("csv", "json")
-    text = render(collection, [] if own_form else views(collection, flags.kind, flags.intervals))
+    if flags.kind == "adapted":
+        shown = adapted.gain_views(collection, flags.adapted or list(adapted.MEASURES))
+    else:
+        shown = [] if own_form else views(collection, flags.kind, flags.intervals)
+    if shown and flags.kind == "tables" and options.metric == "accuracy":
+        shown += adapted.full_views(collection)
+    text = render(collection, shown)
     lines = explain(collection)
     if flags.output:
         atomic.write_text(flags.output, text)

@@ -48,7 +48,7 @@ def _parser() -> Parser:
     add("--output", required=True, type=Path, metavar="MODEL", help="the file to write")
     add("--onnx", action="store_true", help="also write MODEL with the ending .onnx, checked in onnxruntime")
     add("--verify", action="store_true", default=None, help="measure the recorded test accuracy again")
-    add("--data_dir", help="for --verify and for the class names of DomainBed's runs (the sweep's own)")
+    add("--data_dir", help="the training data, for --verify and for what `adapt` needs (the sweep's own)")
     add_plugins_flag(parser)
     return parser
 
@@ -120,6 +120,7 @@ def _export(args: argparse.Namespace, choice: Choice | None) -> None:
     import torch
 
     from domainbed.deployment import onnx_export
+    from domainbed.deployment.adapting import source_state
     from domainbed.deployment.exporting import chosen_model, describe
     from domainbed.deployment.model import Model
     from domainbed.formats.model_file import read_model_file, write_export
@@ -153,7 +154,8 @@ def _export(args: argparse.Namespace, choice: Choice | None) -> None:
         if backbone_lines(description):
             warn(f"{onnx_path} holds no backbone: it takes features, not images.")
     if args.output.suffix != ".onnx":
-        write_export(args.output, saved, description)
+        sources = source_state(Model(saved, description, pick_device("auto")), data_dir)
+        write_export(args.output, {**saved, "model_dict": saved["model_dict"] | sources}, description)
         lines.append(f"Wrote {args.output}")
     show(lines)
 

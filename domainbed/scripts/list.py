@@ -1,4 +1,4 @@
-"""Show what is registered: algorithms, networks, datasets, mixes, selection methods and presets."""
+"""Show what is registered: algorithms, networks, datasets, mixes, selection methods, adaptations and presets."""
 
 import json
 import sys
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from domainbed import algorithms, catalog, datasets, model_selection, networks
+from domainbed.adaptations.base import REGISTRY as ADAPTATIONS
 from domainbed.datasets.base import REGISTRY as DATASETS
 from domainbed.datasets.prepared import prepared_names
 from domainbed.errors import UnknownNameError, suggestion
@@ -26,7 +27,8 @@ def main(argv: Argv) -> None:
     parser = Parser("list", __doc__)
     parser.add_argument(
         "names", nargs="*", metavar="NAME",
-        help="algorithms, networks, datasets, mixes, selection, presets, hparams, or entries of those (everything)",
+        help="algorithms, networks, datasets, mixes, selection, adaptations, presets, hparams, "
+        "or entries of those (everything)",
     )  # fmt: skip
     parser.add_argument("--dataset", default="PACS", help="show algorithms' defaults on this dataset (PACS)")
     parser.add_argument("--data_dir", help="also show the datasets that `domainbed prepare` made there")
@@ -41,6 +43,7 @@ def main(argv: Argv) -> None:
         "datasets": _datasets(args.data_dir),
         "mixes": _mixes(dataset),
         "selection": {method.KEY: [method.name] for method in model_selection.selection_methods()},
+        "adaptations": _adaptations(dataset),
         "presets": {name: [_summary(preset)] for name, preset in PRESETS.items()},
         "hparams": {"common": ["Every run has these.", *_hparam_lines(COMMON | OPTIONAL)]}
         | {
@@ -84,6 +87,11 @@ def _mixes(dataset: DatasetTraits) -> Entries:
         name: [_summary(cls), *_hparam_lines(MIXING | declared_on(cls, dataset))]
         for name, cls in mixes.items()
     }
+
+
+def _adaptations(dataset: DatasetTraits) -> Entries:
+    classes = {name: ADAPTATIONS.get(name) for name in (*catalog.ADAPTATIONS, *ADAPTATIONS.plugins())}
+    return {name: [_summary(cls), *_hparam_lines(declared_on(cls, dataset))] for name, cls in classes.items()}
 
 
 def _datasets(data_dir: str | None) -> Entries:

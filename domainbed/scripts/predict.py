@@ -110,6 +110,8 @@ def _check_outputs(outputs: Mapping[str, Path], inputs: list[Path]) -> None:
 
 
 def _summarise(description: Mapping[str, Any], found: Mapping[str, Any], written: list[str]) -> None:
+    from domainbed.deployment.adapting import adaptation_line
+
     if found.get("unknown_labels"):
         warn(f"not scored, as the model has no such class: {listing(found['unknown_labels'])}.")
     if description["simulated"]:
@@ -117,6 +119,8 @@ def _summarise(description: Mapping[str, Any], found: Mapping[str, Any], written
     if (description.get("estimate") or {}).get("beats_baseline") is False:
         warn("on new domains this model did no better than always giving the commonest class.")
     lines = [*found["notes"], *written]
+    if account := description.get("adaptation"):
+        lines.insert(0, adaptation_line(account))
     if rate := description["preprocessing"].get("rate_hz"):
         lines.insert(0, f"The model expects {rate:g} rows a second, in the units of {description['dataset']}")
     if "unsure" in found:

@@ -33,6 +33,7 @@ SEGMENTS = Kind(
     "a table of segments", (rb"((file|domain|recording|position),)*start,end,duration,label,confidence\n",)
 )
 FEATURES = Kind("a file of features and logits", (rb"(?s)PK\x03\x04.{26}domainbed_format\.npy",))
+ADAPTATIONS = Kind("a file of adaptations' scores", (rb'\{"format_version": \d+, "adapted"',))
 REPORT = Kind("a report", (rb'(?s)<!DOCTYPE html>.*?<p class="eyebrow">Sweep report ',))
 MODEL_REPORT = Kind("a model's report", (rb'(?s)<!DOCTYPE html>.*?<p class="quiet">Made with <code>',))
 TABLES = Kind(

@@ -172,6 +172,10 @@ def _described(algorithm: str, input_shape: Sequence[int], hparams: HParams) -> 
 def _read(path: Path) -> _TrainedModel:
     if is_export(path):
         saved, facts = read_export(path)
+        if saved.get("original"):
+            raise DomainBedError(
+                f"{path} is adapted to one domain, perhaps a target: start from the original."
+            )
         facts = facts | {"fingerprint": facts["data_fingerprint"], "environments": None}
     else:
         saved = read_model_file(path)

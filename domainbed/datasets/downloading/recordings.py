@@ -71,7 +71,9 @@ def build_pamap2(unpacked: Path, folder: Path) -> None:
             for policy, writer in writers.items():
                 windows = _windows(_interpolated(signal) if policy == "interpolate" else signal, PAMAP2)
                 whole = ~np.isnan(windows).any(axis=(1, 2))
-                writer.add(_environment(PAMAP2, subject), windows[whole], label, number)
+                writer.add(
+                    _environment(PAMAP2, subject), windows[whole], label, number, [str(subject)] * whole.sum()
+                )
         for policy, writer in writers.items():
             _finish(writer, PAMAP2, missing=policy)
 
