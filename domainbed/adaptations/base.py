@@ -54,7 +54,8 @@ def named_adaptations(names: Sequence[str | type], overrides: Mapping[str, Any])
         if isinstance(name, type):
             classes[name.__name__] = name
         else:
-            classes[full] = REGISTRY.get(full := REGISTRY.full_name(name), catalog.ADAPTATIONS)
+            full_name = REGISTRY.full_name(name)
+            classes[full_name] = REGISTRY.get(full_name, catalog.ADAPTATIONS)
     declared = {name: declared_hparams(cls) for name, cls in classes.items()}
     known = sorted({key for own in declared.values() for key in own})
     for key in overrides.keys() - known:

@@ -9,7 +9,9 @@ from domainbed.adaptations.model import AdaptableModel, NearestMeans
 from domainbed.adaptations.sources import Sources
 from domainbed.hparams import HParam
 
-_SPREADING_ROUNDS, _LIFTING_ROUNDS = 20, 10
+_SPREADING_ROUNDS, _LIFTING_ROUNDS, _GATHERING_ROUNDS = 20, 10, 5
+_FEWEST_CLASSES = 4
+_CAUTION = 0.2  # the share of their weight that the means keep, where nothing but guesses backs them
 _NEIGHBOURS_SAY = 0.5  # of one at no distance, beside an example's own prediction
 _SHARPENING = 2.5
 _MOST_LIFT = 3.0  # of a class's log probability
@@ -22,7 +24,8 @@ _HANDICAP = 0.07  # for each axis
 class MovedMeans(Adaptation):
     """Moves each class's mean toward the new examples of it, and lets the nearest mean join in the prediction.
 
-    An example without a label counts for the class that the model gives it and its neighbours.
+    An example without a label counts for the class that the model gives it and its neighbours. The sources' shares
+    of the classes are assumed only where the predictions already come close to them.
     """
 
     NEEDS_SOURCES = True
@@ -40,20 +43,20 @@ class MovedMeans(Adaptation):
         labels = F.one_hot(y.cpu().clamp(min=0), len(shares)).float()
         beliefs = torch.where(labelled[:, None], labels, logits.softmax(1))
 
-        guesses = beliefs[:0]
+        # Few classes match the sources' shares by chance, and a table's shares differ from site to site.
+        can_tell = len(shares) >= _FEWEST_CLASSES and x.dim() > 2
+        overlap = torch.minimum(beliefs.mean(0), shares).sum()
+        is_usual = can_tell and overlap > self.hparams["means_usual_overlap"]
+        worth = _LABEL_WORTH * labels
         if not labelled.all():
             guesses = _spread(beliefs, labelled, points, self.hparams["means_neighbours"])
             guesses = (_SHARPENING * (guesses + 1e-4).log()).softmax(1)
-            # Only someone who evidently does what the sources did is taken to do their classes as often.
-            if torch.minimum(beliefs.mean(0), shares).sum() > self.hparams["means_usual_overlap"]:
-                guesses = _lifted(guesses, shares)
-            guesses = guesses[~labelled]
-        worth = _LABEL_WORTH * labels
-        worth[~labelled] = guesses / (1 / _GUESS_WORTH + guesses.sum(0) / _ALL_GUESSES_WORTH)
+            guesses = (_lifted if is_usual else _gathered)(guesses, shares)[~labelled]
+            worth[~labelled] = guesses / (1 / _GUESS_WORTH + guesses.sum(0) / _ALL_GUESSES_WORTH)
 
         seen = worth.sum(0)
         handicaps = _HANDICAP * points.shape[1] * seen / (1 + seen)
-        weight = torch.tensor(self.hparams["means_weight"])
+        weight = torch.tensor(self.hparams["means_weight"] * (1 if is_usual or labelled.any() else _CAUTION))
         model.correction = NearestMeans(_moved(sources, points, worth), handicaps, weight).to(x.device)
 
 
@@ -79,6 +82,17 @@ def _lifted(guesses: Tensor, shares: Tensor) -> Tensor:
         lifts = (lifts - (lifted.mean(0) / shares + 1e-6).log()).clamp(0, _MOST_LIFT)
         lifted = F.normalize(guesses * lifts.exp(), p=1, dim=1)
     return lifted
+
+
+def _gathered(guesses: Tensor, shares: Tensor) -> Tensor:
+    """Doubtful examples go to the classes that are common here, so that one activity is not split between two.
+
+    It is the estimate of new shares by Saerens et al. (2002), at half strength.
+    """
+    gathered = guesses
+    for _ in range(_GATHERING_ROUNDS):
+        gathered = F.normalize(guesses * (gathered.mean(0) / shares).clamp(1e-4, 9).sqrt(), p=1, dim=1)
+    return gathered
 
 
 def _moved(sources: Sources, points: Tensor, worth: Tensor) -> Tensor:

@@ -122,7 +122,7 @@ def _batches(count: int) -> tuple[Tensor, ...]:
     return torch.randperm(count).tensor_split(math.ceil(count / _BATCH))
 
 
-def _only_trained(model: nn.Module, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+def _only_trained(model: nn.Module, parameters: Iterable[nn.Parameter]) -> list[Tensor]:
     model.requires_grad_(False)
     return [each.requires_grad_() for each in parameters if each.is_floating_point()]
 

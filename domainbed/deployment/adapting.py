@@ -136,11 +136,17 @@ class Sample:
 
 
 def read_examples(
-    model: "Model", source: Source, sample: Sample, together: bool, options: Mapping[str, Any]
+    model: "Model",
+    source: Source,
+    sample: Sample,
+    together: bool,
+    ignored: Sequence[str],
+    options: Mapping[str, Any],
 ) -> tuple[Tensor, Tensor]:
     """Of files or a DataFrame, which get all the checks of `predict`."""
     inputs = Inputs(model.description, options, model.algorithm, model.embedder)
     reader, unknown, has_labels = inputs.reader, set(), False
+    ignored = [*reader.recipe.ignore_labels, *ignored]
     for _, examples in inputs.read(source):
         domains = filter(None, reader.names.spelt("domain", np.unique(examples.domain)))
         sample.domains = list(dict.fromkeys([*sample.domains, *domains]))
@@ -152,7 +158,7 @@ def read_examples(
         codes, which = np.unique(examples.label, return_inverse=True)
         names = model.named(reader.names.spelt("label", codes))
         labels = _class_numbers(names, model.class_names)
-        is_ignored = np.array([find_name(name, reader.recipe.ignore_labels) is not None for name in names])
+        is_ignored = np.array([find_name(name, ignored) is not None for name in names])
         unknown |= {
             name for name, label in zip(np.array(names)[~is_ignored], labels[~is_ignored]) if label < 0
         }
@@ -191,7 +197,7 @@ def array_labels(model: "Model", labels: Any, count: int) -> np.ndarray:
     return np.append(numbers, NO_LABEL)[which]
 
 
-def _class_numbers(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+def _class_numbers(names: Sequence[str], classes: list[str]) -> np.ndarray:
     places = (find_name(name, classes) if name else None for name in names)
     return np.array([NO_LABEL if place is None else place for place in places], np.int64)
 

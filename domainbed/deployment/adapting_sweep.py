@@ -64,7 +64,6 @@ class Target:
         self._choice, self._env = choice, choice.test_env
         self._environment = self._data.environments[self._env]
         self._labels = self._environment.labels.numpy()
-        self.has_subjects = bool(self._data.attribute("example_subjects"))
 
         own = [split for split in self._splits.all if (split.env, split.name) == (self._env, "in")]
         measured = joined([outputs for _, _, outputs in model.outputs(own)]).accuracy()
@@ -80,6 +79,10 @@ class Target:
         """Each adaptation's mean scores over the subjects. One that does not suit the model has none."""
         if any(each.NEEDS_SOURCES for each in adaptations.values()):
             self._model.source_state = measure_sources(self._model, self._data, self._splits)
+        if not (whole_target or self._data.attribute("example_subjects")):
+            warn_once(
+                f"{self._choice.dataset} names no subjects within its domains, so each target counts as one."
+            )
         suiting, found = dict(adaptations), defaultdict(list)
         for subject in divide(self._data, self._env, self._choice.trial_seed, whole_target):
             before = self._hits(self._model, subject.tested)

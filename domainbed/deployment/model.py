@@ -114,6 +114,7 @@ class Model:
         adaptation: str | type = catalog.DEFAULT_ADAPTATION,
         hparams: Mapping[str, Any] | None = None,
         together: bool = False,
+        ignore_labels: str | Sequence[str] = (),
         **options: Any,
     ) -> "Model":
         """A new model, fitted to the one domain in `source`, which is what `predict` takes. This one stays as it is.
@@ -126,10 +127,11 @@ class Model:
         if isinstance(source, Source):
             if y is not None:
                 raise DomainBedError("y is for arrays: name a table's column of labels as label=.")
-            inputs, labels = adapting.read_examples(self, source, sample, together, options)
+            ignored = [ignore_labels] if isinstance(ignore_labels, str) else list(map(str, ignore_labels))
+            inputs, labels = adapting.read_examples(self, source, sample, together, ignored, options)
             origin = "a DataFrame" if isinstance(source, pd.DataFrame) else os.fspath(source)
         else:
-            batch = self._checked_batch(source, options)
+            batch = self._checked_batch(source, options | ({"ignore_labels": True} if ignore_labels else {}))
             sample.add(np.arange(len(batch)), adapting.array_labels(self, y, len(batch)))
             adapting.check_enough(sample)
             (inputs, labels), origin = sample.tensors(lambda rows: batch[rows]), "an array"

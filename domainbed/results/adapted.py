@@ -159,7 +159,8 @@ class _Outcomes:
 
 
 def outcomes_by_row(collection: Collection) -> dict[tuple[Method, Row], _Outcomes]:
-    stored, rows = entries(collection.sweep), defaultdict(_Outcomes)
+    stored = entries(collection.sweep)
+    rows: dict[tuple[Method, Row], _Outcomes] = defaultdict(_Outcomes)
     for method, panel, row, env in collection.cells() if stored else ():
         for trial, choice in collection.choices(method, panel.target(env), row).items():
             own = rows[method, row]

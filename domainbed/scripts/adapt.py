@@ -28,6 +28,7 @@ def _parser() -> Parser:
     )
     add("--hparams", metavar="JSON", help="a JSON object of the adaptation's hyperparameters")
     add("--together", action="store_true", help="adapt to several domains as if they were one")
+    add("--ignore_labels", nargs="+", default=(), metavar="LABEL", help="leave out the examples with these")
     add("--device", default="auto", help=FLAGS["device"].help)
     add_plugins_flag(parser)
     add("--backbone", help="for a model of frozen features: where its backbone is, if that has moved")

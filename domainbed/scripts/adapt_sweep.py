@@ -80,13 +80,12 @@ def main(argv: Argv) -> None:
         where = f"test environment {choice.test_env}, trial {choice.trial_seed}"
         note(f"{number} of {len(choices)}: {choice.algorithm} on {choice.dataset}, {where}")
         target = Target(choice, flags.data_dir, device)
-        whole = flags.whole_target or not target.has_subjects
         outcomes = []
-        for (name, protocol), scores in target.measure(adaptations, protocols, whole).items():
+        for (name, protocol), scores in target.measure(adaptations, protocols, flags.whole_target).items():
             cls, own = type(adaptations[name]), adaptations[name].hparams
             label = " ".join([name, *(f"{key}={overrides[key]}" for key in sorted(overrides) if key in own)])
             plugin = None if is_built_in(cls) else source_file(cls)
-            outcomes.append(adapted.outcome(label, str(protocol), whole, scores, plugin))
+            outcomes.append(adapted.outcome(label, str(protocol), flags.whole_target, scores, plugin))
         adapted.store(sweep.folder, choice, outcomes)
         measured += len(outcomes)
     if not measured:

@@ -33,6 +33,17 @@ def test_an_export_makes_of_image_files_the_features_that_it_was_trained_on(embe
     np.testing.assert_allclose(probabilities(model.predict("images/a")), expected, atol=1e-5)
 
 
+def test_a_model_of_features_adapts_on_image_files_as_on_their_features(embed, images, cli):
+    embed()
+    train(steps=2)
+    cli("export", "--input_dir", "run", "--output", "m")
+    cli("adapt", "m", "images/a", "--output", "new")
+    store, model = Store.open("data/Mine"), domainbed.load("m")
+    expected = model.adapt(store.inputs(0), store.labels(0)).probabilities(store.inputs(1))
+    assert not np.allclose(expected, model.probabilities(store.inputs(1)), atol=1e-3)
+    np.testing.assert_allclose(probabilities(domainbed.load("new").predict("images/b")), expected, atol=1e-3)
+
+
 def test_a_moved_backbone_is_named_anew_and_another_is_refused(embed, images, cli):
     embed()
     train()
