@@ -22,14 +22,14 @@ from domainbed.results.records import summarise, write_study
 from domainbed.results.sweep import Sweep
 from domainbed.runs.folder import RunFolder
 
-LABELS = (1, 2, 3, 5, 10)
+LABELS = (1, 3, 5, 10)
 CONTROLS = str(Path(__file__).with_name("adaptation_controls.py"))
 # By the ending of a summary's name, the protocols and adaptations that it holds.
 ROUNDS = {
-    "": [("all tail third one skewed all+3only all+3 third+3only some+3", " ".join(catalog.ADAPTATIONS))],
+    "": [("all tail third one skewed all+3only third+3only", " ".join(catalog.ADAPTATIONS))],
     "_labels": [
         ("all", "MovedMeans T3A UnmovedMeans CautiousMeans"),
-        (" ".join(f"all+{k} all+{k}only" for k in LABELS), "MovedMeans T3A"),
+        (" ".join(f"all+{k} all+{k}only" for k in LABELS) + " some+3", "MovedMeans T3A"),
     ],
 }
 LINES = {

@@ -15,7 +15,7 @@ from torch import Tensor
 from domainbed.adaptations import NO_LABEL, AdaptableModel, Adaptation, CannotAdaptError
 from domainbed.adaptations.sources import FEWEST_IN_A_MEAN, Sources
 from domainbed.deployment.inputs import Inputs, Source
-from domainbed.errors import DomainBedError, counted, note, one_line, suggestion
+from domainbed.errors import DomainBedError, counted, suggestion
 from domainbed.formats.model_file import ADAPTED, SOURCES
 from domainbed.model_files import restore_algorithm, restore_sources
 from domainbed.preparing.names import find_name, listing
@@ -43,16 +43,6 @@ def subjects_of(data: Data, env: int) -> np.ndarray:
         if known
         else np.zeros(len(data.environments[env]), int)
     )
-
-
-def source_state(model: "Model", data_dir: str | None) -> dict[str, Tensor]:
-    """From the model's own dataset. Without that it is empty, and the model can only predict."""
-    try:
-        return measure_sources(model, *model.own_data(data_dir, data_augmentation=False))
-    except Exception as error:  # a user's dataset may raise anything when its files are gone
-        cause = str(error) if isinstance(error, DomainBedError) else one_line(error)
-        note(f"The model will predict, but cannot be adapted, as its sources could not be read: {cause}")
-        return {}
 
 
 def measure_sources(model: "Model", data: Data, splits: Splits) -> dict[str, Tensor]:

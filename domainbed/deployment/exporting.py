@@ -1,13 +1,17 @@
-"""Which file of a run holds the chosen model, and what its export says of it: inputs, classes and origin."""
+"""Which file of a run holds the chosen model, and what its export says of it: inputs, classes and sources."""
 
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from domainbed import algorithms, catalog, datasets
 from domainbed.datasets.image_files import image_preprocessing
-from domainbed.errors import DomainBedError, warn
+from domainbed.deployment.adapting import measure_sources
+from domainbed.deployment.model import Model
+from domainbed.errors import DomainBedError, note, one_line, warn
 from domainbed.formats.model_file import read_model_file
 from domainbed.hparams.resolving import resolve_hparams
 from domainbed.model_selection import IIDAutoLRAccuracySelectionMethod
@@ -83,6 +87,20 @@ def describe(
         "retrain_command": saved.get("command")
         or _command_to_retrain(folder, args, (choice and choice.hparams) or plain(saved["model_hparams"])),
     }
+
+
+def with_sources(
+    saved: dict[str, Any], description: dict[str, Any], data_dir: str | None, device: torch.device
+) -> dict[str, Any]:
+    """`saved`, with the statistics that adapting needs, if the model's own dataset is at hand."""
+    try:
+        model = Model(saved, description, device)
+        found = measure_sources(model, *model.own_data(data_dir, data_augmentation=False))
+    except Exception as error:  # a user's dataset may raise anything when its files are gone
+        cause = str(error) if isinstance(error, DomainBedError) else one_line(error)
+        note(f"The model will predict, but cannot be adapted, as its sources could not be measured: {cause}")
+        return saved
+    return {**saved, "model_dict": saved["model_dict"] | found}
 
 
 def _facts_from_dataset(saved: Mapping[str, Any], data_dir: str | None) -> dict[str, Any]:

@@ -19,9 +19,7 @@ import torch
 
 from domainbed import datasets
 from domainbed.datasets.store import Store, is_store
-from domainbed.deployment.adapting import source_state
-from domainbed.deployment.exporting import describe
-from domainbed.deployment.model import Model
+from domainbed.deployment.exporting import describe, with_sources
 from domainbed.ensembling.combining import RunData, Saved, averaged_predictions, config_of
 from domainbed.errors import DomainBedError, counted, note, warn
 from domainbed.fitting.candidates import (
@@ -178,8 +176,7 @@ def fit(task: Task, started: float | None = None) -> tuple[Saved, dict[str, Any]
     saved = read_model_file(path)
     chosen = winners[task.final]
     description = describe(path, saved, None, task.data_dir)
-    saved["model_dict"] |= source_state(Model(saved, description, device), task.data_dir)
-    return saved, description | {
+    return with_sources(saved, description, task.data_dir, device), description | {
         "expected_accuracy": found and found["accuracy"],
         "estimate": found,
         "fit": {

@@ -120,8 +120,7 @@ def _export(args: argparse.Namespace, choice: Choice | None) -> None:
     import torch
 
     from domainbed.deployment import onnx_export
-    from domainbed.deployment.adapting import source_state
-    from domainbed.deployment.exporting import chosen_model, describe
+    from domainbed.deployment.exporting import chosen_model, describe, with_sources
     from domainbed.deployment.model import Model
     from domainbed.formats.model_file import read_model_file, write_export
     from domainbed.system.devices import pick_device
@@ -154,8 +153,9 @@ def _export(args: argparse.Namespace, choice: Choice | None) -> None:
         if backbone_lines(description):
             warn(f"{onnx_path} holds no backbone: it takes features, not images.")
     if args.output.suffix != ".onnx":
-        sources = source_state(Model(saved, description, pick_device("auto")), data_dir)
-        write_export(args.output, {**saved, "model_dict": saved["model_dict"] | sources}, description)
+        write_export(
+            args.output, with_sources(saved, description, data_dir, pick_device("auto")), description
+        )
         lines.append(f"Wrote {args.output}")
     show(lines)
 
