@@ -177,7 +177,8 @@ def array_labels(model: "Model", labels: Any, count: int) -> np.ndarray:
         [str(int(each) if isinstance(each, float) and each % 1 == 0 else each) for each in distinct]
     )
     numbers = _class_numbers(names, model.class_names)
-    has_numbers_as_names = any(name.lstrip("-").isdecimal() for name in model.class_names)
+    spellings = [*model.class_names, *(model.description["preprocessing"].get("class_labels") or ())]
+    has_numbers_as_names = any(name.lstrip("-").replace(".", "").isdecimal() for name in spellings)
     for place, (value, name) in enumerate(zip(distinct, names)):
         is_place = name.isdecimal() and int(name) < len(model.class_names) and not isinstance(value, str)
         if numbers[place] < 0 and is_place and not has_numbers_as_names:

@@ -1,6 +1,7 @@
 """`domainbed adapt`, and `adapt` in Python."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import domainbed
+from domainbed import catalog
 from domainbed.adaptations import Adaptation
 from domainbed.deployment import adapting
 from domainbed.errors import DomainBedError
@@ -211,3 +213,34 @@ def test_a_classifier_with_trees_adapts_to_a_site_of_a_table(tmp_path):
     assert loaded.probabilities(test[0]) == pytest.approx(new.predict_proba(test[0]))
     with pytest.raises(DomainBedError, match="no class '1'"):
         fitted.adapt(given, np.ones(30, int))
+
+
+def test_the_manuals_plugin_writes_a_model_that_needs_no_plugin(wearable, model, cli, tmp_path):
+    example = REPOSITORY / "examples/self_training.py"
+    assert example.read_text().split('"""\n\n', 1)[1] in (REPOSITORY / "docs/adapting.md").read_text()
+    flags = ["--plugins", example, "--adaptation", "SelfTraining", "--hparams", '{"self_training_lr": 0.01}']
+    cli("adapt", wearable.model, wearable.new, "--output", tmp_path / "new", *flags)
+    new = domainbed.load(tmp_path / "new")
+    assert new.description["adaptation"]["hparams"] == {"self_training_lr": 0.01}
+    assert not new.algorithm.algorithm.classifier.bias.equal(model.algorithm.classifier.bias)
+
+
+def test_an_arrays_labels_are_names_or_places_but_never_both(model):
+    assert adapting.array_labels(model, [model.class_names[2], None, np.nan], 3).tolist() == [2, -1, -1]
+    named = SimpleNamespace(class_names=["sit", "walk"], description={"preprocessing": {}}, named=list)
+    assert adapting.array_labels(named, np.array([1.0, 0.0, -1.0]), 3).tolist() == [1, 0, -1]
+    named.class_names = ["1", "2"]
+    assert adapting.array_labels(named, [1, 2], 2).tolist() == [0, 1]
+    for labels, cause in (([0, 1], "no class '0'"), ([1], "each of the 2")):
+        with pytest.raises(DomainBedError, match=cause):
+            adapting.array_labels(named, labels, 2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", catalog.ADAPTATIONS)
+def test_a_gpu_adapts_as_the_cpu_does(wearable, name):
+    models = (domainbed.load(wearable.model, device=device) for device in ("cpu", "cuda"))
+    on_cpu, on_gpu = (
+        probabilities(each.adapt(wearable.new, adaptation=name), wearable.new) for each in models
+    )
+    assert on_gpu == pytest.approx(on_cpu, abs=0.05)
