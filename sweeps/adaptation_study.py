@@ -8,6 +8,7 @@ STUDY.jsonl compares the adaptations. STUDY_labels.jsonl has the controls, and o
 
 import argparse
 import tomllib
+from itertools import product
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -47,26 +48,33 @@ def run(file: Path, trained: list[str] | None, data_dir: str | None) -> None:
     folder, trained_at = (Path(trained[0]), trained[1]) if trained else (output, commit)
     common = ["--input_dir", str(folder), "--selection", "iid", "--plugins", CONTROLS]
     common += ["--data_dir", data_dir] if data_dir else []
+    for protocols, names in (map(str.split, each) for rounds in ROUNDS.values() for each in rounds):
+        if domainbed(["adapt_sweep", *common, "--protocols", *protocols, "--adaptations", *names]):
+            raise SystemExit(1)
+    write_summaries(folder, output.name, trained_at, commit)
+
+
+def write_summaries(sweep: Path, study: str, trained_at: str | None, adapted_at: str | None) -> None:
     for ending, rounds in ROUNDS.items():
-        wanted = []
-        for protocols, names in (map(str.split, each) for each in rounds):
-            if domainbed(["adapt_sweep", *common, "--protocols", *protocols, "--adaptations", *names]):
-                raise SystemExit(1)
-            wanted += [(str(Protocol.named(protocol)), name) for protocol in protocols for name in names]
-        summaries = [
-            _summary(path, folder)
-            | {"commit": trained_at, "adaptations": [_entry(own, wanted) | {"commit": commit}]}
-            for path, own in adapted.entries(Sweep.open(folder)).items()
+        wanted = [
+            (str(Protocol.named(protocol)), name)
+            for protocols, names in rounds
+            for protocol, name in product(protocols.split(), names.split())
         ]
-        write_study(RESULTS / f"{output.name}{ending}.jsonl", summaries)
+        summaries = [
+            _summary(path, sweep)
+            | {"commit": trained_at, "adaptations": [_entry(own, wanted) | {"commit": adapted_at}]}
+            for path, own in adapted.entries(Sweep.open(sweep)).items()
+        ]
+        write_study(RESULTS / f"{study}{ending}.jsonl", summaries)
 
 
 def _summary(path: Path, sweep: Path) -> dict:
-    """With only the curves that `iid` reads."""
-    summary = summarise(RunFolder(path), path.relative_to(sweep).as_posix())
-    curves = {
-        key: own for key, own in summary["curves"].items() if key.endswith(("step", "in_acc", "out_acc"))
-    }
+    """With only the curves that `iid` reads. They are not rounded, which could break a tie another way."""
+    folder = RunFolder(path)
+    summary, records = summarise(folder, path.relative_to(sweep).as_posix()), folder.records()
+    keys = [key for key in summary["curves"] if key.endswith(("step", "in_acc", "out_acc"))]
+    curves = {key: [record.get(key) for record in records] for key in keys}
     return summary | {"args": summary["args"] | {"data_dir": "data"}, "curves": curves}
 
 
@@ -82,7 +90,7 @@ def _entry(entries: list[adapted.Entry], wanted: list[tuple[str, str]]) -> adapt
 
 
 def plot() -> None:
-    figure, axes = plt.subplots(1, 2, figsize=(9, 3.8), layout="constrained")
+    figure, axes = plt.subplots(1, 2, figsize=(9, 4.2), layout="constrained")
     for axis, (title, name) in zip(
         axes, {"Suite": "adaptation", "Confirmation sets": "adaptation_confirmation"}.items()
     ):
@@ -108,7 +116,7 @@ def plot() -> None:
                 axis.fill_between(counts, low, high, color=colour, alpha=0.12, linewidth=0)
         axis.set(title=title, xlabel="labelled windows a class", ylabel="accuracy (%)", xticks=(0, *LABELS))
         axis.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(RESULTS.parent.parent / "docs/labels.png", dpi=110)
 
 
