@@ -6,55 +6,49 @@ The recordings are noise, with a window every half of a window. Time is counted 
 """
 
 import argparse
+import subprocess
+import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+from pyarrow import csv
 
-import domainbed
 from benchmarks.usage import usage_of
-from domainbed.__main__ import main as run
 
 SHAPES = {"6 channels at 100 Hz": (6, 100, 200), "45 channels at 25 Hz": (45, 25, 125)}  # and a window's rows
-CLASSES = 8
+CLASSES = 5
+TIMED = """
+import sys, time
+from domainbed import load
+started = time.perf_counter(), time.process_time()
+load(sys.argv[1], device="cpu").adapt(sys.argv[2]).save(sys.argv[3])
+print(f"{time.perf_counter() - started[0]:.1f} | {time.process_time() - started[1]:.1f}")
+"""
 
 
-def recording(subject: int, channels: int, rate: int, seconds: int) -> pd.DataFrame:
-    rows = rate * seconds
-    labels = np.arange(rows) * CLASSES // rows
-    values = (
-        np.random.default_rng(subject).standard_normal((rows, channels), np.float32) + labels[:, None] / 4
-    )
-    return (
-        pd.DataFrame(values)
-        .add_prefix("c")
-        .assign(time=np.arange(rows) / rate, subject=subject, label=labels)
-    )
+def write_recording(
+    path: Path, subjects: range, minutes: int, channels: int, rate: int, labelled: bool
+) -> None:
+    """A minute at a time, since a child's peak memory starts from this process's."""
+    random, rows = np.random.default_rng(subjects[0]), 60 * rate
+    with open(path, "wb") as file:
+        for subject in subjects:
+            for minute in range(minutes):
+                values = (random.standard_normal((channels, rows)) + minute % CLASSES / 4).round(3)
+                columns = {f"c{number}": each for number, each in enumerate(values)}
+                columns |= {"time": 60 * minute + np.arange(rows) / rate, "subject": np.full(rows, subject)}
+                columns |= {"label": np.full(rows, minute % CLASSES)} if labelled else {}
+                csv.write_csv(pa.table(columns), file, csv.WriteOptions(include_header=not file.tell()))
 
 
 def fitted(folder: Path, channels: int, rate: int, window: int) -> Path:
-    pd.concat(recording(each, channels, rate, 600) for each in range(3)).to_csv(
-        folder / "old.csv", index=False
-    )
+    write_recording(folder / "old.csv", range(3), 10, channels, rate, labelled=True)
     roles = f"--domain subject --label label --time time --window {window} --stride {window // 2}"
-    assert not run(
-        ["prepare", str(folder / "old.csv"), "--name", "N", "--data_dir", str(folder), *roles.split()]
-    )
-    flags = [
-        "--dataset",
-        "N",
-        "--recipes",
-        "wearable",
-        "trees",
-        "--steps",
-        11,
-        "--skip_estimate",
-        "--workers",
-        1,
-    ]
-    usage_of("fit", "--data_dir", folder, *flags, "--output", folder / "model.safetensors")
+    usage_of("prepare", folder / "old.csv", "--name", "N", "--data_dir", folder, *roles.split())
+    flags = "--dataset N --recipes wearable trees --steps 11 --skip_estimate --workers 1"
+    usage_of("fit", "--data_dir", folder, *flags.split(), "--output", folder / "model.safetensors")
     return folder / "model.safetensors"
 
 
@@ -64,25 +58,16 @@ def main() -> None:
     )
     parser.add_argument("--minutes", nargs="+", type=int, default=[10], help="of the new recording (10)")
     lengths = parser.parse_args().minutes
-    load, lines = domainbed.load, []
+    print("| recording | minutes | seconds | CPU seconds | the command's peak MiB |\n|---|--:|--:|--:|--:|")
     for name, (channels, rate, window) in SHAPES.items():
         with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch)
-            model, new, output = (
-                fitted(folder, channels, rate, window),
-                folder / "new.csv",
-                folder / "new.safetensors",
-            )
+            new, output = Path(scratch, "new.csv"), Path(scratch, "new.safetensors")
+            model = fitted(Path(scratch), channels, rate, window)
             for minutes in lengths:
-                table = recording(9, channels, rate, 60 * minutes).drop(columns="label")
-                table.to_csv(new, index=False, float_format="%.3f")
-                started = time.perf_counter(), time.process_time()
-                load(model, device="cpu").adapt(new).save(output)
-                seconds, cpu = time.perf_counter() - started[0], time.process_time() - started[1]
+                write_recording(new, range(9, 10), minutes, channels, rate, labelled=False)
+                times = subprocess.check_output([sys.executable, "-c", TIMED, model, new, output], text=True)
                 peak = usage_of("adapt", model, new, "--output", output, "--device", "cpu").peak_mib
-                lines.append(f"| {name} | {minutes} | {seconds:.1f} | {cpu:.1f} | {peak:.0f} |")
-    print("\n| recording | minutes | seconds | CPU seconds | the command's peak MiB |\n|---|--:|--:|--:|--:|")
-    print("\n".join(lines))
+                print(f"| {name} | {minutes} | {times.strip()} | {peak:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
