@@ -19,6 +19,17 @@ Json = dict[str, Any]
 # What a run used before these hyperparameters existed, where that is not their default.
 FORMER_HPARAMS = PAPERS_OPTD | {"backbone_statistics": "imagenet"}
 _ALWAYS_OURS = ("ParetoERM", "ParetoDANN", "ParetoCORAL", "ParetoADS", "ParetoGuided")
+# Record keys, each with the one that its selection method read before it existed. The two never compete.
+FORMER_SCORES = {"hardest_mix_score": "mixup_adv_score"}
+
+
+def scores_newer_than(record: Mapping[str, Any]) -> frozenset[str]:
+    """What must be left out of any record that is compared with this one."""
+    return frozenset(key for key, former in FORMER_SCORES.items() if former in record and key not in record)
+
+
+def without(record: Json, scores: frozenset[str]) -> Json:
+    return {key: value for key, value in record.items() if key not in scores} if scores else record
 
 
 def run_args(args: Mapping[str, Any]) -> Json:

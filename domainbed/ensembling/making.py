@@ -123,7 +123,7 @@ def _usable_runs(sweep: Sweep, include: Collection[str]) -> list[RunInfo]:
 
 
 def _ranked(sweep: Sweep, runs: Iterable[RunInfo], methods: Sequence[Method], last: bool) -> list[Member]:
-    records = {run: sweep.records(run)[-1:] if last else sweep.records(run) for run in runs}
+    records = {run: own[-1:] if last else own for batch in sweep.batches(runs) for run, own in batch.items()}
     for run, own in records.items():
         if own and has_second_stage(own[-1]):
             raise DomainBedError(

@@ -1,7 +1,7 @@
 """Ways to mix two examples, and sets of mixed examples: Lu et al.'s OPTD, and those that select models."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -131,6 +131,9 @@ class MixupSet:
 
     def __len__(self) -> int:
         return len(self.lam)
+
+    def subset(self, rows: Tensor) -> "MixupSet":
+        return replace(self, first=self.first[rows], second=self.second[rows], lam=self.lam[rows])
 
     def batch(self, pool: Pool, rows: Tensor) -> MixedBatch:
         first, second = self.first[rows], self.second[rows]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from domainbed.errors import DomainBedError, UnknownNameError, suggestion, warn_once
 from domainbed.lib.query import Q
+from domainbed.migrations import FORMER_SCORES
 from domainbed.registry import Registry, qualified_name
 
 if TYPE_CHECKING:
@@ -134,6 +135,11 @@ def get_selection_method(key: str) -> Method:
 def methods_to_try(key: str | None) -> list[Method]:
     """For a command that needs one method: the one named, or else the first default that the records allow."""
     return [get_selection_method(each) for each in ([key] if key else DEFAULT_SELECTION)]
+
+
+def is_recorded(method: Method, keys: Container[str]) -> bool:
+    """Whether these record keys hold the method's score, if it names one."""
+    return not (key := method.RECORD_KEY) or key in keys or FORMER_SCORES.get(key, key) in keys
 
 
 def require_source_only(methods: Iterable[Method], purpose: str) -> None:

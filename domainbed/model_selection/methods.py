@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from domainbed.lib.query import Q
+from domainbed.migrations import FORMER_SCORES
 from domainbed.model_selection.base import (
     BUILT_IN,
     SPLIT_FLAGS,
@@ -106,7 +107,7 @@ class RecordedScore(SelectionMethod, register=False):
 
     @classmethod
     def checkpoint_score(cls, record: Record) -> float | None:
-        return finite(record.get(cls.RECORD_KEY))
+        return finite(record.get(cls.RECORD_KEY, record.get(FORMER_SCORES.get(cls.RECORD_KEY, ""))))
 
 
 class MixupValidationSelectionMethod(RecordedScore):
@@ -163,18 +164,22 @@ class AdversarialSplitSelectionMethod(SplitScore):
 
 
 class MixupAdversarialSelectionMethod(SplitScore):
-    """The lowest loss on the hardest fifth of the Mixup validation set, after a step on the rest."""
+    """The best accuracy on held-out source examples, each under the hardest of three outward mixes.
+
+    It counts mistakes, since a loss there would mostly measure how confident a model is.
+    """
 
     name = "mixup adversarial split"
     KEY = "mixup_adversarial"
-    RECORD_KEY = "mixup_adv_score"
+    RECORD_KEY = "hardest_mix_score"
     ONLY_EVALUATES = True
 
     @classmethod
     def measure(cls, algorithm: Any, sources: Sources) -> dict[str, float]:
-        if sources.mixup is None:
-            return {}
-        return {"mixup_adv_score": sources.evaluate(algorithm, sources.mixup).split_score(sources.seed)}
+        scores = {"hardest_mix_score": sources.hardest_mix_accuracy(algorithm)}
+        if sources.mixup is not None:  # what runs compete on where some lack the other
+            scores["mixup_adv_score"] = sources.evaluate(algorithm, sources.mixup).split_score(sources.seed)
+        return scores
 
 
 BUILT_IN.update(

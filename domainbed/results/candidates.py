@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 from domainbed.errors import DomainBedError
 from domainbed.lib.query import Q
 from domainbed.model_selection import IIDAutoLRAccuracySelectionMethod, checkpoint_methods
-from domainbed.model_selection.base import Method, Record, environments, finite, only_scores, score_of
+from domainbed.model_selection.base import (
+    Method,
+    Record,
+    environments,
+    finite,
+    is_recorded,
+    only_scores,
+    score_of,
+)
 from domainbed.results.sweep import DEFAULT_VARIANT, RunInfo, different_sets
 
 RunRecords = Mapping[RunInfo, list[Record]]
@@ -88,7 +96,7 @@ class Candidates:
         return finite(record.get(f"env{env}_{self._test_split}_f1"))
 
     def applies(self, method: Method) -> bool:
-        return not method.RECORD_KEY or any(method.RECORD_KEY in record for record in self._records)
+        return not method.RECORD_KEY or any(is_recorded(method, record) for record in self._records)
 
     def different_sets(self, method: Method) -> str | None:
         """What the runs that `method` would compare differ in, if it scored them on different examples."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from domainbed import catalog
 from domainbed.errors import DomainBedError, suggestion
 from domainbed.model_selection import checkpoint_methods, get_selection_method, selection_methods
-from domainbed.model_selection.base import Method, finite, require_source_only
+from domainbed.model_selection.base import Method, finite, is_recorded, require_source_only
 from domainbed.results.candidates import Candidates, Choice, Target, candidates_by_target
 from domainbed.results.rows import (
     PerRow,
@@ -307,7 +307,7 @@ def _empty_collection(sweep: Sweep, options: Options) -> Collection:
 
 
 def _applicable(collection: Collection, methods: Sequence[Method]) -> list[Method]:
-    recorded = [method for method in methods if method.RECORD_KEY in {None, *collection.record_keys}]
+    recorded = [method for method in methods if is_recorded(method, collection.record_keys)]
     with_a_result = {method for method, _, _ in (*collection._choices, *collection.incomparable)}
     if collection.like_upstream or not with_a_result:
         return recorded

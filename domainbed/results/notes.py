@@ -11,7 +11,7 @@ from domainbed.model_selection import (
     LeaveOneOutSelectionMethod,
     selection_methods,
 )
-from domainbed.model_selection.base import BUILT_IN, Method
+from domainbed.model_selection.base import BUILT_IN, Method, is_recorded
 from domainbed.results.candidates import has_second_stage
 from domainbed.results.collection import Collection, Panel, Trials
 from domainbed.results.escaping import printable
@@ -142,13 +142,12 @@ def _contenders(collection: Collection) -> Iterator[RunInfo]:
 
 
 def _mismatched_methods(collection: Collection) -> Iterator[str]:
+    keys, newer = collection.record_keys, collection.sweep.newer_scores()
     for method in collection.options.methods():
-        if (
-            method.RECORD_KEY
-            and method not in (*collection.methods, *BUILT_IN.values())
-            and method.RECORD_KEY not in collection.record_keys
-        ):
+        if method not in (*collection.methods, *BUILT_IN.values()) and not is_recorded(method, keys):
             yield f"{method.__name__} has no tables, as no record has its RECORD_KEY {method.RECORD_KEY!r}."
+        elif method.RECORD_KEY in newer and not all(run.lacks for run in collection.counting):
+            yield f"some runs lack {method.RECORD_KEY}, so {method.KEY} ranks all of them by its earlier score."
 
 
 def _unused_runs(collection: Collection) -> Iterator[str]:
@@ -311,7 +310,7 @@ def _unpaired(collection: Collection, method: Method, row: Row) -> Iterator[str]
 
 
 def _cause_for_all(collection: Collection, method: Method) -> str | None:
-    if method.RECORD_KEY and method.RECORD_KEY not in collection.record_keys:
+    if not is_recorded(method, collection.record_keys):
         return f"no record has {method.RECORD_KEY}"
     if issubclass(method, IIDAutoLRAccuracySelectionMethod):
         return (

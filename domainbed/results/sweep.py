@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from domainbed import catalog
+from domainbed import catalog, migrations
 from domainbed.errors import DomainBedError, counted, suggestion
 from domainbed.hparams.declaring import parse_hparams
 from domainbed.model_selection.base import Record, environments, finite
@@ -64,6 +64,7 @@ class RunInfo:
     setup: Setup
     hparams: Mapping[str, Any]
     has_records: bool
+    lacks: frozenset[str]  # the scores that are newer than its records
     dataset: str
     algorithm: str
     trial_seed: int
@@ -230,8 +231,13 @@ class Sweep:
     def batches(self, runs: Iterable[RunInfo]) -> Iterator[dict[RunInfo, list[Record]]]:
         """The records of one row's runs, a dataset and trial at a time: all that any rule compares."""
         ordered = sorted(runs, key=lambda run: (run.dataset, run.trial_seed, run.identity))
+        newer = self.newer_scores()
         for _, group in itertools.groupby(ordered, key=lambda run: (run.dataset, run.trial_seed)):
-            yield {run: self.records(run) for run in group}
+            yield {run: [migrations.without(each, newer) for each in self.records(run)] for run in group}
+
+    def newer_scores(self) -> frozenset[str]:
+        """Those that some runs lack. No choice reads them, so that one rule fills a whole table."""
+        return frozenset().union(*(run.lacks for run in self.runs))
 
     def records(self, run: RunInfo) -> list[Record]:
         if run in self._in_memory:
@@ -333,7 +339,8 @@ class Sweep:
     ) -> RunInfo:
         args, hparams = record["args"], record.get("hparams")
         hparams = hparams if isinstance(hparams, dict) else {}
-        run = RunInfo(*place, state, _setup(args, manifest), hparams, "step" in record, *_identity(args))
+        setup, lacks = _setup(args, manifest), migrations.scores_newer_than(record)
+        run = RunInfo(*place, state, setup, hparams, "step" in record, lacks, *_identity(args))
         self.runs.append(run)
         self.is_upstreams &= not manifest
         count = 1 + max((*run.test_envs, *environments(record, "in", "out")), default=-1)

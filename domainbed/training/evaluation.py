@@ -40,11 +40,10 @@ class Outputs:
     has_bias: bool = False
 
     def accuracy(self) -> float:
-        return (
-            int((self.predictions() == self.labels).sum()) / len(self.labels)
-            if len(self.labels)
-            else math.nan
-        )
+        return int(self.right().sum()) / len(self.labels) if len(self.labels) else math.nan
+
+    def right(self) -> Tensor:
+        return self.predictions() == self.labels
 
     def macro_f1(self) -> float:
         """The mean F1 of the classes that occur or are predicted."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from domainbed import migrations
 from domainbed.errors import DomainBedError
 from domainbed.hparams import HParams
 from domainbed.runs.config import TrainConfig
@@ -225,7 +226,7 @@ class _Stage:
         record = {
             "step": step,
             "epoch": step / (smallest / setup.hparams["batch_size"]),
-            **figures,
+            **migrations.without(figures, state.newer_scores),
             "mem_gb": numerics.peak_memory_gb(setup.device),
             "hparams": plain(setup.hparams),
             "args": self._config.as_args(),

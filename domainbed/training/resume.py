@@ -59,6 +59,9 @@ class TrainingState:
     unpublished: dict[str, Any] | None = None  # a record that may or may not have reached the folder
     selected: dict[str, dict[str, Any]] = field(default_factory=dict)
     first_weights: dict[str, Any] | None = None  # what `--init_from` gave, until the next stage starts
+    newer_scores: frozenset[str] = (
+        frozenset()
+    )  # than its first records: a run keeps the scores that it began with
 
     def next_stage(self) -> "TrainingState":
         """A new start, which continues the same records."""
@@ -191,9 +194,11 @@ def saved_state(folder: RunFolder, hparams: HParams, device: torch.device) -> Tr
     """The state to resume from. If there is none that fits the records, both are set aside."""
     records = folder.path / RECORDS
     size = records.stat().st_size if records.exists() else 0
-    state = StateFile(folder).load(device) if folder.records() else None
+    first = folder.records()[:1]
+    state = StateFile(folder).load(device) if first else None
     if state is not None and size >= state.records_bytes:
         note(f"resuming after step {state.steps_done - 1}.")
+        state.newer_scores = migrations.scores_newer_than(first[0])
         for module in state.algorithm.modules():  # today's code may read more hyperparameters than it holds
             if isinstance(own := getattr(module, "hparams", None), dict):
                 own.update(hparams | own)

@@ -33,6 +33,7 @@ _TRAINERS_KEYS = re.compile(
     r"step|epoch|loss|lr|step_time|mem_gb|hparams|args|env\d+_(in|out|uda|all)_(acc|f1)"
 )
 _KEEP_BYTES = 2**26
+_PUSHES, _MOST_PUSHED = 3, 512  # of each example, and examples. The same for all runs, whose scores compete
 
 
 class SourcePool(SplitPool):
@@ -98,6 +99,7 @@ class Sources:
     # Outputs by pool, shared among methods that are known to leave the model as it is.
     _known: dict[Any, Outputs] | None = field(default=None, repr=False)
     _extrapolated: dict[Mix, MixedPool | None] = field(default_factory=dict, repr=False)
+    _further_pushes: list[MixedPool] = field(default_factory=list, repr=False)
 
     def extrapolated(self, mix: Mix = LINEAR) -> MixedPool | None:
         """The validation examples, each pushed away from a partner of its class, if they can be mixed."""
@@ -106,6 +108,20 @@ class Sources:
             mixed = MixedPool(pool, mixup.extrapolated(pool, self.seed, mix)) if pool.can_be_mixed() else None
             self._extrapolated[mix] = mixed
         return self._extrapolated[mix]
+
+    def hardest_mix_accuracy(self, algorithm: nn.Module) -> float:
+        """The share of validation examples that stay right under each of several pushes. NaN if none can be mixed."""
+        if (first := self.extrapolated()) is None:
+            return math.nan
+        pool, order = self.validation, torch.Generator().manual_seed(self.seed)
+        rows = torch.randperm(len(pool), generator=order)[:_MOST_PUSHED].sort().values
+        if not self._further_pushes:
+            pushes = (mixup.extrapolated(pool, seed_hash(self.seed, n), LINEAR) for n in range(1, _PUSHES))
+            self._further_pushes.extend(MixedPool(pool, pairs.subset(rows)) for pairs in pushes)
+        right = self.evaluate(algorithm, first).right()[rows]
+        for pushed in self._further_pushes:
+            right &= self.evaluate(algorithm, pushed).right()
+        return int(right.sum()) / len(right)
 
     def evaluate(self, algorithm: nn.Module, examples: SourcePool | MixedPool | Iterable[Batch]) -> Outputs:
         """The algorithm's outputs on a pool, or on any batches `(x, y)`."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from domainbed.migrations import FORMER_SCORES
 from domainbed.model_selection import selection_methods
 from domainbed.model_selection.base import BUILT_IN, DEFAULT_SELECTION, Method, Record, finite
 from domainbed.model_selection.methods import source_accuracy
@@ -146,7 +147,7 @@ def _course(candidates: Candidates, folder: Path, selected: Mapping[str, Mapping
 
 def _score_keys(records: Sequence[Record], selected: Mapping[str, Mapping[str, Any]]) -> set[str | None]:
     """A plugin's score that has no RECORD_KEY is known by the best value that training noted for it."""
-    scores = {method.RECORD_KEY for method in selection_methods()}
+    scores = {*FORMER_SCORES.values(), *(method.RECORD_KEY for method in selection_methods())}
     for name, best in selected.items():
         if name not in BUILT_IN and (score := best.get("score")):
             for record in (each for each in records if each["step"] == best["step"]):
