@@ -61,6 +61,7 @@ def test_leave_one_out_needs_every_pair_and_one_test_record():
         ("mixup", "mixup_val_acc"),
         ("extrapolated", "extrapolated_val_acc"),
         ("adversarial", "adv_split_score"),
+        ("mixup_adversarial", "hardest_mix_score"),
         ("mixup_adversarial", "mixup_adv_score"),
     ],
 )

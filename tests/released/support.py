@@ -31,6 +31,7 @@ def assert_carried_on(folder, before, finished):
     assert [record["step"] for record in records] == [record["step"] for record in finished]
     for record, expected in zip(records, finished):
         assert record["hparams"].items() >= first["hparams"].items()
+        assert "hardest_mix_score" not in record  # its kept checkpoint was chosen by another score
         for key, value in expected.items():
             # Another processor rounds differently, which can flip an example or move it across a split.
             close = {"abs": 0.07} if key.endswith(("_acc", "_score")) else {"rel": 0.01, "abs": 0.001}

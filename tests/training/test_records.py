@@ -9,7 +9,7 @@ from domainbed.lib.misc import seed_hash, split_dataset
 from domainbed.scripts import train_autolr
 from tests.support import comparable
 
-SCORES = {"extrapolated_val_acc", "mixup_val_acc", "adv_split_score", "mixup_adv_score"}
+SCORES = {"extrapolated_val_acc", "mixup_val_acc", "adv_split_score", "mixup_adv_score", "hardest_mix_score"}
 ROBUST = {"weight_average": "ema", "augment_rotation": 0.2, "augment_jitter": 0.1}
 
 
@@ -79,7 +79,7 @@ def test_each_method_keeps_its_best_checkpoint_and_prints_it(train, capsys):
         "mixup": ["mixup_val_acc"],
         "extrapolated": ["extrapolated_val_acc"],
         "adversarial": ["adv_split_score"],
-        "mixup_adversarial": ["mixup_adv_score"],
+        "mixup_adversarial": ["hardest_mix_score"],
     }
     for method, names in (keys | {"iid": ["env1_out_acc", "env2_out_acc"]}).items():
         best = max(records["adversarial" in method :], key=lambda record: sum(record[name] for name in names))
