@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from domainbed.datasets.base import MultipleDomainDataset, Root, data_folder, missing
-from domainbed.datasets.class_names import class_names
 from domainbed.datasets.environment import ArrayEnvironment, ViewEnvironment, WindowEnvironment
 from domainbed.datasets.image_files import image_preprocessing
 from domainbed.datasets.images import ImageDataset, augmenting
+from domainbed.datasets.recipes import class_names
 from domainbed.datasets.store import Store, is_store
 from domainbed.errors import DomainBedError
 from domainbed.hparams import HParams

@@ -3,13 +3,10 @@
 By example, with DomainBed's seeds; by recording; or, where a user's windows overlap, by block.
 """
 
-import functools
 import hashlib
-import tomllib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from importlib import resources
 from typing import Any
 
 import numpy as np
@@ -18,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from domainbed.datasets.environment import Environment, WindowEnvironment
+from domainbed.datasets.recipes import is_cut_by_a_recipe
 from domainbed.datasets.sensors import SensorBenchmark
 from domainbed.errors import DomainBedError
 from domainbed.guidance.shifts import BodyUnits
@@ -278,17 +276,7 @@ def _chains(windows: np.ndarray, stride: int) -> tuple[np.ndarray, np.ndarray]:
 def _is_benchmark(dataset: Any) -> bool:
     """Whether its published figures split it by example: it is built in, or follows one of our recipes."""
     made = getattr(dataset, "preprocessing", None) or {}
-    return isinstance(dataset, SensorBenchmark) or _cutting(made) in _recipes_cuttings()
-
-
-def _cutting(settings: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(settings.get(key) for key in ("pattern", "window", "stride"))
-
-
-@functools.cache
-def _recipes_cuttings() -> list[tuple[Any, ...]]:
-    files = (resources.files("domainbed") / "preparing" / "recipe_files").iterdir()
-    return [_cutting(tomllib.loads(file.read_text("utf-8"))) for file in files if file.name.endswith(".toml")]
+    return isinstance(dataset, SensorBenchmark) or is_cut_by_a_recipe(made)
 
 
 class SplitPool:

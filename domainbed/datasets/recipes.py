@@ -1,7 +1,10 @@
-"""The names of the classes that the built-in datasets' own files only number or abbreviate."""
+"""Recognising data that one of our recipes made, and naming the classes that its files only number or abbreviate."""
 
+import functools
 import tomllib
+from collections.abc import Mapping
 from importlib import resources
+from typing import Any
 
 from domainbed.datasets.store import Store
 
@@ -33,9 +36,20 @@ _NAMES = {
 def class_names(store: Store) -> list[str]:
     """In the store's order. A user's own data, under a built-in's name or by its recipe, keeps its labels."""
     name, labels = store.folder.name, store.class_names
-    if name not in _NAMES:
-        return labels
-    recipe = resources.files("domainbed") / "preparing" / "recipe_files" / f"{name}.toml"
-    if store.preprocessing.get("pattern") != tomllib.loads(recipe.read_text("utf-8"))["pattern"]:
+    if name not in _NAMES or store.preprocessing.get("pattern") != _recipes()[name]["pattern"]:
         return labels
     return [_NAMES[name].get(label, label) for label in labels]
+
+
+def is_cut_by_a_recipe(preprocessing: Mapping[str, Any]) -> bool:
+    keys = ("pattern", "window", "stride")
+    return any(
+        all(preprocessing.get(key) == recipe.get(key) for key in keys) for recipe in _recipes().values()
+    )
+
+
+@functools.cache
+def _recipes() -> dict[str, dict[str, Any]]:
+    files = (resources.files("domainbed") / "preparing" / "recipe_files").iterdir()
+    found = (file for file in files if file.name.endswith(".toml"))
+    return {file.name.removesuffix(".toml"): tomllib.loads(file.read_text("utf-8")) for file in found}
