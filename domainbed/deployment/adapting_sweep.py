@@ -23,7 +23,7 @@ from domainbed.system.devices import to_device
 from domainbed.system.seeds import seed_hash
 from domainbed.training.data import Data
 from domainbed.training.evaluation import joined
-from domainbed.training.splits import _timeline
+from domainbed.training.splits import timeline
 
 Scores = dict[str, tuple[float, float]]  # accuracies before and after, by what they were measured on
 
@@ -39,7 +39,7 @@ class Subject:
 
 def divide(data: Data, env: int, trial_seed: int, whole_target: bool) -> Iterator[Subject]:
     """The same for every algorithm of a trial."""
-    environment, line = data.environments[env], _timeline(data, env)
+    environment, line = data.environments[env], timeline(data, env)
     labels = environment.labels.numpy()
     subjects = subjects_of(data, env) * (not whole_target)
     for subject in np.unique(subjects).tolist():

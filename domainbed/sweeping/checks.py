@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 import os
 from collections.abc import Sequence
 from importlib.metadata import entry_points
@@ -106,8 +105,8 @@ def _resolve(configs: Sequence[TrainConfig], halves: bool) -> None:
 
     for config in configs:
         dataset = resolve_config(config).dataset_class
-        steps = config.steps or getattr(dataset, "N_STEPS", math.inf)
-        if halves and (config.checkpoint_freq or getattr(dataset, "CHECKPOINT_FREQ", 0)) >= steps - 1:
+        steps = config.steps or int(getattr(dataset, "N_STEPS", 5001))
+        if halves and (config.checkpoint_freq or int(getattr(dataset, "CHECKPOINT_FREQ", 100))) >= steps - 1:
             raise DomainBedError(
                 f"--halving stops draws at checkpoints, and {steps} steps on {config.dataset} have none between "
                 "the first and the last: lower --checkpoint_freq, to about a tenth of the steps."

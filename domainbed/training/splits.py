@@ -91,7 +91,7 @@ def with_split(config: TrainConfig, data: Data) -> TrainConfig:
     """`config` with the `--split_by` that this data gets if none is given."""
     if config.split_by:
         return config
-    reaches = (_timeline(data, env).reach for env in range(len(data.environments)))
+    reaches = (timeline(data, env).reach for env in range(len(data.environments)))
     return replace(
         config, split_by="block" if not _is_benchmark(data.dataset) and any(reaches) else "example"
     )
@@ -120,7 +120,7 @@ def make_splits(data: Data, config: TrainConfig, device: torch.device) -> Splits
 def split_indices(data: Data, env: int, config: TrainConfig) -> dict[str, np.ndarray]:
     """The indices of environment number `env` that are *in*, *out* and *uda*."""
     environment = data.environments[env]
-    line = _timeline(data, env) if config.split_by == "block" else None
+    line = timeline(data, env) if config.split_by == "block" else None
     where = f"domain {data.environment_names[env]} of {data.name}"
     seed, is_test = seed_hash(config.trial_seed, env), env in config.test_envs
 
@@ -211,7 +211,7 @@ def _held_out_blocks(
     return taken
 
 
-def _timeline(data: Data, env: int) -> _Timeline:
+def timeline(data: Data, env: int) -> _Timeline:
     """From the stated window and stride. If those show no overlap, from the values: windows may come ready cut."""
     environment, made = data.environments[env], data.attribute("preprocessing") or {}
     window, stride = made.get("window"), made.get("stride")
