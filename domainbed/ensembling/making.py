@@ -23,7 +23,7 @@ from domainbed.ensembling.combining import (
     layout,
 )
 from domainbed.errors import DomainBedError, warn
-from domainbed.model_selection.base import Method, Record, score_of
+from domainbed.model_selection.base import Method, Record, first_measured, score_of
 from domainbed.results.candidates import Choice, has_second_stage
 from domainbed.results.sweep import DEFAULT_VARIANT, RunInfo, Sweep, different_sets
 from domainbed.runs import launches
@@ -129,19 +129,18 @@ def _ranked(sweep: Sweep, runs: Iterable[RunInfo], methods: Sequence[Method], la
             raise DomainBedError(
                 f"{run.folder} is of train_autolr, whose second stage has no validation to rank it by."
             )
-    for method in methods:
-        best = {run: _best(run, own, method) for run, own in records.items()}
-        if all(best.values()):
-            if differing := different_sets(records, method.SCORED_ON):
-                raise DomainBedError(
-                    f"{next(iter(records)).folder} and the other runs of its cell have different {differing}, "
-                    f"so {method.KEY} scored them on different examples: combine runs that agree, by --variants."
-                )
-            return sorted(filter(None, best.values()), key=lambda member: -member.score)
-    lacking = next(run for run, member in best.items() if not member)
-    raise DomainBedError(
-        f"the records of {lacking.folder} lack what {method.KEY} selects by: choose another --selection."
-    )
+    method = first_measured(methods, [record for own in records.values() for record in own])
+    best = {run: _best(run, own, method) for run, own in records.items()}
+    if lacking := next((run for run, member in best.items() if not member), None):
+        raise DomainBedError(
+            f"the records of {lacking.folder} lack what {method.KEY} selects by: choose another --selection."
+        )
+    if differing := different_sets(records, method.SCORED_ON):
+        raise DomainBedError(
+            f"{next(iter(records)).folder} and the other runs of its cell have different {differing}, "
+            f"so {method.KEY} scored them on different examples: combine runs that agree, by --variants."
+        )
+    return sorted(filter(None, best.values()), key=lambda member: -member.score)
 
 
 def _best(run: RunInfo, records: Sequence[Record], method: Method) -> Member | None:

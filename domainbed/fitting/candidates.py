@@ -11,15 +11,14 @@ from dataclasses import dataclass, field
 
 from domainbed.errors import DomainBedError, suggestion, warn
 from domainbed.hparams import HParams
-from domainbed.model_selection import get_selection_method
-from domainbed.model_selection.base import score_of
+from domainbed.model_selection import IIDAccuracySelectionMethod
+from domainbed.model_selection.base import Method, first_measured, methods_to_try, score_of
 from domainbed.runs.folder import DIVERGED, RunFolder
 
 _RACE_SHARE = 5  # a short run has a fifth of the steps
 _LEAST_RACED, _LEAST = 500, 50  # steps
 _MARGIN = 0.85
 _SHORT_ENOUGH = 60  # seconds: the least work is done, though over the budget, if it takes no longer
-_METHODS = ("extrapolated", "iid")  # the first that every run has
 _NEAR = 0.015  # a network that is further behind gives its place to a second copy of the best
 _TREES_NEAR = 0.05  # under plain validation: trees and networks answer differently to pushed examples
 
@@ -197,18 +196,13 @@ def choose(candidates: Sequence[Candidate], runs: Sequence[RunFolder], networks:
         for candidate, run in zip(candidates, runs)
         if DIVERGED not in run.file_names()
     }
-    by_method = {
-        key: {
-            name: score
-            for name, record in records.items()
-            if (score := score_of(get_selection_method(key), record)) is not None
-        }
-        for key in _METHODS
-    }
-    method = next(
-        (key for key, found in by_method.items() if records and found.keys() == records.keys()), None
-    )
-    scores, plain = by_method[method] if method else {}, by_method["iid"]
+
+    def scores_by(method: Method) -> dict[str, float]:
+        found = {name: score_of(method, record) for name, record in records.items()}
+        return {name: score for name, score in found.items() if score is not None}
+
+    method = first_measured(methods_to_try(None), records.values())
+    scores, plain = scores_by(method), scores_by(IIDAccuracySelectionMethod)
     entered = [candidate for candidate in candidates if candidate.name in records or not records]
 
     ranked = sorted((each.name for each in entered if each.is_network), key=lambda name: -scores.get(name, 0))
@@ -220,4 +214,4 @@ def choose(candidates: Sequence[Candidate], runs: Sequence[RunFolder], networks:
     copies |= {
         each.name: 1 for each in entered if not each.is_network and plain.get(each.name, math.inf) >= bar
     }
-    return Winners(copies, scores, method)
+    return Winners(copies, scores, method.KEY if scores else None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Record = dict[str, Any]
 Accuracies = dict[str, float]  # val_acc and test_acc
 
-DEFAULT_SELECTION = ("extrapolated", "iid")
+DEFAULT_SELECTION = ("mixup_adversarial", "extrapolated", "iid")
 SPLIT_FLAGS = ("holdout_fraction", "split_by")
 _HOOKS = ("checkpoint_score", "_step_acc", "run_acc", "hparams_accs", "sweep_acc")
 
@@ -133,8 +133,14 @@ def get_selection_method(key: str) -> Method:
 
 
 def methods_to_try(key: str | None) -> list[Method]:
-    """For a command that needs one method: the one named, or else the first default that the records allow."""
+    """For a command that needs one method: the one named, or else the defaults, for `first_measured`."""
     return [get_selection_method(each) for each in ([key] if key else DEFAULT_SELECTION)]
+
+
+def first_measured(methods: Sequence[Method], records: Collection[Record]) -> Method:
+    """The first whose own score is in every record, so that it passes over no older run. Else the last."""
+    measured = (each for each in methods if all(each.RECORD_KEY in record for record in records))
+    return next(measured, methods[-1])
 
 
 def is_recorded(method: Method, keys: Container[str]) -> bool:

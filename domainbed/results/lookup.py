@@ -10,7 +10,7 @@ from typing import Any
 from domainbed import migrations
 from domainbed.errors import DomainBedError, suggestion, warn
 from domainbed.hparams.declaring import parse_hparams
-from domainbed.model_selection.base import methods_to_try, require_source_only
+from domainbed.model_selection.base import first_measured, methods_to_try, require_source_only
 from domainbed.results.candidates import Candidates, Choice, Target
 from domainbed.results.notes import provenance_notes
 from domainbed.results.rows import recipes_of
@@ -36,8 +36,8 @@ def find_choice(
     """The checkpoint behind a cell in one trial, by default the first.
 
     With `test_env` None it is picked among the runs that trained on every environment. `selection` defaults
-    to `extrapolated`, or where records lack its score to `iid`. With `compete` it is picked among all
-    variants. Stale and unfinished runs take part only if `include` holds that word.
+    to the first of `mixup_adversarial`, `extrapolated` and `iid` whose score all records have. With `compete` it
+    is picked among all variants. Stale and unfinished runs take part only if `include` holds that word.
     """
     sweep = Sweep.open(input_dir)
     return choice_in(sweep, dataset, algorithm, test_env, trial_seed, selection, compete, include)
@@ -75,19 +75,17 @@ def choice_in(
     candidates = Candidates(target, next(sweep.batches(runs)), "in")
     for line in (*sweep.problems, *notes):
         warn(line)
-    if not selection and not all(methods[0].RECORD_KEY in record for _, record in candidates.checkpoints):
-        methods = methods[1:]  # or it would pass over the runs that are older than its score
-    for method in methods:
-        if differing := candidates.different_sets(method):
-            raise DomainBedError(
-                f"the runs of {algorithm} on {dataset} differ in {differing}, so {method.KEY} scored them on "
-                "different examples and cannot choose: give the folder of runs that agree as --input_dir."
-            )
-        if choice := candidates.choose(method):
-            return choice
+    method = first_measured(methods, [record for _, record in candidates.checkpoints])
+    if differing := candidates.different_sets(method):
+        raise DomainBedError(
+            f"the runs of {algorithm} on {dataset} differ in {differing}, so {method.KEY} scored them on "
+            "different examples and cannot choose: give the folder of runs that agree as --input_dir."
+        )
+    if choice := candidates.choose(method):
+        return choice
     raise DomainBedError(
-        f"the records of {algorithm} on {dataset} lack what {' and '.join(method.KEY for method in methods)} "
-        "would select by: `domainbed collect_results` shows the methods that have a result."
+        f"the records of {algorithm} on {dataset} lack what {method.KEY} would select by: "
+        "`domainbed collect_results` shows the methods that have a result."
     )
 
 

@@ -40,7 +40,10 @@ def _parser() -> Parser:
     add(
         "--test_env", help="the held-out environment's number or name, or `none` for runs that trained on all"
     )
-    add("--selection", help="the selection method (extrapolated; for runs without its score, iid)")
+    add(
+        "--selection",
+        help="the selection method (mixup_adversarial; for runs without its score, extrapolated or iid)",
+    )
     add("--trial_seed", type=int, help="the trial (the first)")
     add("--compete", action="store_true", default=None, help="choose among the runs of all variants")
     add_include_flag(parser)

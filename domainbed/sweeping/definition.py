@@ -217,7 +217,7 @@ class Settings:
     ray_address: str | None = flag(
         None, "the Ray cluster to use (a new instance on this machine)")
     halving: str | bool = flag(
-        False, "stop poor draws early, by this selection method (extrapolated if it is recorded, else iid); "
+        False, "stop poor draws early, by this selection method (mixup_adversarial if it is recorded, else iid); "
         "`off` overrides a sweep file", bare="auto", metavar="METHOD")
     # fmt: on
 

@@ -14,11 +14,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from domainbed.errors import DomainBedError
+from domainbed.migrations import scores_newer_than, without
 from domainbed.model_selection.base import (
     BUILT_IN,
     Method,
     Record,
     checkpoint_methods,
+    first_measured,
     methods_to_try,
     score_of,
 )
@@ -118,13 +120,14 @@ class Halving:
             if any(draw.is_awaited for draw in behind):
                 return
             draws = [draw for draw in draws if draw.records_to(percent)]
-            for method in self._methods:
-                scores = {draw: draw.best_score(method, percent) for draw in draws}
-                if any(map(math.isfinite, scores.values())):
-                    draws.sort(key=lambda draw: (scores[draw], draw.seed), reverse=True)  # ties as in tables
-                    yield from ((draw.name, _Fate(stopped_by=method.KEY)) for draw in draws[places:])
-                    del draws[places:]
-                    break
+            newer = frozenset().union(*(scores_newer_than(draw.records_to(percent)[0]) for draw in draws))
+            curves = {draw: [without(each, newer) for each in draw.records_to(percent)] for draw in draws}
+            method = first_measured(self._methods, [record for curve in curves.values() for record in curve])
+            scores = {draw: _best_score(method, curve) for draw, curve in curves.items()}
+            if any(map(math.isfinite, scores.values())):
+                draws.sort(key=lambda draw: (scores[draw], draw.seed), reverse=True)  # ties as in tables
+                yield from ((draw.name, _Fate(stopped_by=method.KEY)) for draw in draws[places:])
+                del draws[places:]
         yield from ((draw.name, _TO_THE_END) for draw in draws)
 
 
@@ -154,9 +157,10 @@ class _Draw:
                 return records[:count]
         return []
 
-    def best_score(self, method: Method, percent: int) -> float:
-        scores = (score_of(method, record) for record in self.records_to(percent))
-        return max((score for score in scores if score is not None), default=-math.inf)
+
+def _best_score(method: Method, records: Sequence[Record]) -> float:
+    scores = (score_of(method, record) for record in records)
+    return max((score for score in scores if score is not None), default=-math.inf)
 
 
 def _stop(job: PlannedJob, method: str) -> None:

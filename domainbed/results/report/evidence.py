@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from domainbed.migrations import FORMER_SCORES
 from domainbed.model_selection import selection_methods
-from domainbed.model_selection.base import BUILT_IN, DEFAULT_SELECTION, Method, Record, finite
+from domainbed.model_selection.base import BUILT_IN, DEFAULT_SELECTION, Method, Record, finite, first_measured
 from domainbed.model_selection.methods import source_accuracy
 from domainbed.results.candidates import Candidates, Choice, has_second_stage
 from domainbed.results.rows import Row
@@ -86,8 +86,10 @@ class Evidence:
             if (correlation := rank_correlation(candidates.scores(method))) is not None:
                 self.correlations[(dataset, held_out), method].append(correlation)
         preferred = [method for key in DEFAULT_SELECTION for method in chosen if key == method.KEY]
-        key = (dataset, held_out), row
-        training = self.training.setdefault(key, Training([*preferred, *chosen][0]))
+        featured = first_measured(
+            preferred or list(chosen)[:1], [record for _, record in candidates.checkpoints]
+        )
+        training = self.training.setdefault(((dataset, held_out), row), Training(featured))
         confusions = {method: self._confusion(choice) for method, choice in chosen.items()}
         for method, confusion in confusions.items():
             if confusion:
