@@ -15,9 +15,10 @@ from torch import Tensor
 from domainbed.adaptations import NO_LABEL, AdaptableModel, Adaptation, CannotAdaptError
 from domainbed.adaptations.sources import FEWEST_IN_A_MEAN, Sources
 from domainbed.deployment.inputs import Inputs, Source
-from domainbed.errors import DomainBedError, counted, suggestion
+from domainbed.errors import DomainBedError, counted, note, suggestion
 from domainbed.formats.model_file import ADAPTED, SOURCES
 from domainbed.model_files import restore_algorithm, restore_sources
+from domainbed.preparing import summary
 from domainbed.preparing.names import find_name, listing
 from domainbed.training.data import Data
 from domainbed.training.splits import Splits
@@ -159,6 +160,15 @@ def read_examples(
         if len(examples := examples[kept := ~is_ignored[which]]):
             items = examples.inputs if is_images else model.shaped(inputs.tensor(examples.inputs)).numpy()
             sample.add(items, labels[which][kept])
+    for line in summary.reading_lines(reader):
+        note(line)
+    written = model.named(reader.names["label"].names)
+    meant = [name for name in written if name in model.class_names and find_name(name, ignored) is None]
+    if meant and not has_labels and reader.recipe.window:
+        raise DomainBedError(
+            f"the labels {listing(meant)} fill half of no window of {reader.recipe.window} rows, so none would "
+            "be used: label longer stretches, or name them in --ignore_labels."
+        )
     check_enough(sample)
     return sample.tensors(inputs.tensor if reader.schema.kind == "images" else torch.from_numpy)
 
@@ -184,7 +194,7 @@ def array_labels(model: "Model", labels: Any, count: int) -> np.ndarray:
         if numbers[place] < 0 and is_place and not has_numbers_as_names:
             numbers[place] = int(name)
     unknown = {name for name, number in zip(names, numbers) if number < 0} - {str(NO_LABEL)}
-    _refuse_unknown(unknown, model.class_names, "correct it, or leave those examples out")
+    _refuse_unknown(unknown, list(dict.fromkeys(spellings)), "correct it, or leave those examples out")
     return np.append(numbers, NO_LABEL)[which]
 
 
@@ -237,7 +247,11 @@ def adapted(model: "Model", adaptation: Adaptation, x: Tensor, y: Tensor) -> dic
     copy = AdaptableModel(restore_algorithm(saved), sources, model.batch_size)
     copy.to(device).eval()
     with model.running(), torch.enable_grad():
-        adaptation.adapt(copy, x.to(device, copy=True), y.to(device, copy=True))
+        returned = adaptation.adapt(copy, x.to(device, copy=True), y.to(device, copy=True))  # type: ignore[func-returns-value]
+    if returned is not None and returned is not copy:
+        raise DomainBedError(
+            f"{type(adaptation).__name__}.adapt must change `model` in place, and return nothing."
+        )
     state = copy.cpu().state_dict()
     if not all(each.isfinite().all() for each in copy.parameters()) or (
         copy.correction and not copy.correction.means.isfinite().all()

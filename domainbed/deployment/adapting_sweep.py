@@ -92,6 +92,14 @@ class Target:
                 rows, weights = subject.offered[given.places], given.weights[self._labels[subject.tested]]
                 if len(rows) < FEWEST_LABELLED:
                     continue
+                if (
+                    protocol.labels
+                    and np.bincount(self._labels[rows[given.is_labelled]]).max() < protocol.labels
+                ):
+                    warn_once(
+                        f"some subjects of {self._choice.dataset} have fewer than {protocol.labels} examples of "
+                        "each class to offer, and label those that they have."
+                    )
                 sample = Sample(self._model)
                 sample.add(rows, np.where(given.is_labelled, self._labels[rows], NO_LABEL))
                 x, y = sample.tensors(self._inputs)

@@ -66,7 +66,7 @@ def check_columns(reader: Reader) -> None:
             "gaps", f"there is no column {absent}, so windows would mix recordings: pass {flags}."
         )
     elif guesses.get("label"):
-        note(f"Nothing is scored, as there is no column {recipe.label}. If it is renamed, pass {flags}.")
+        note(f"No label is read, as there is no column {recipe.label}. If it is renamed, pass {flags}.")
 
 
 def check_rate(reader: Reader, is_stated: bool) -> None:

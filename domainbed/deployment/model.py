@@ -30,6 +30,7 @@ from domainbed.plugins import load_plugins
 from domainbed.preparing.names import find_name
 from domainbed.runs.config import TrainConfig, recorded_flags
 from domainbed.system.devices import pick_device, to_device
+from domainbed.system.outputs import MODEL, check_output
 from domainbed.system.randomness import separate_streams
 from domainbed.system.seeds import seed_hash
 from domainbed.training.batches import Feeder
@@ -62,11 +63,16 @@ def load(
     """
     saved, description = read_export(Path(path))
     load_plugins([plugins] if isinstance(plugins, str | os.PathLike) else plugins)
-    return Model(saved, description, pick_device(device), backbone)
+    model = Model(saved, description, pick_device(device), backbone)
+    model._file = Path(path).absolute()
+    return model
 
 
 class Model:
     """Made by `load`. `description` also holds the step, the recorded accuracy and the retraining command."""
+
+    _file: Path | None = None  # that it was loaded from
+    _originals_file: Path | None = None  # if it was adapted since
 
     def __init__(
         self,
@@ -136,12 +142,14 @@ class Model:
             adapting.check_enough(sample)
             (inputs, labels), origin = sample.tensors(lambda rows: batch[rows]), "an array"
         description = adapting.describe_adapted(self, name, method, origin, sample, len(labels))
-        return Model(
-            adapting.adapted(self, method, inputs, labels), description, self.device, self._backbone_moved_to
-        )
+        saved = adapting.adapted(self, method, inputs, labels)
+        new = Model(saved, description, self.device, self._backbone_moved_to)
+        new._originals_file = self._file
+        return new
 
     def save(self, path: _Path) -> None:
         """Write a file for `load` and `domainbed predict`."""
+        check_output(Path(path), MODEL, "the path", inputs=filter(None, [self._originals_file]))
         write_export(Path(path), self.saved, self.description)
 
     @property

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from domainbed.algorithms._utils.ensemble import to_probabilities
+from domainbed.algorithms.summary_trees import SummaryTrees
 from domainbed.errors import DomainBedError, import_extra, one_line, warn
 from domainbed.networks.base import Standardize
 from domainbed.system import atomic
@@ -42,6 +43,10 @@ def require_onnx() -> None:
 def write_onnx(path: Path, algorithm: nn.Module, description: Mapping[str, Any]) -> float:
     """Returns the largest difference between the logits of onnxruntime and of torch, on the CPU."""
     require_onnx()
+    if any(isinstance(module, SummaryTrees) for module in algorithm.modules()):
+        raise DomainBedError(
+            "trees cannot be written as ONNX: leave out --onnx, or `fit` with --recipes that name only networks."
+        )
     predictor, shape = _Predictor(algorithm), description["input_shape"]
     predictor.eval()
     # Any batch size if that can be traced. ARM branches on it, so its graph is for the trainer's size alone.

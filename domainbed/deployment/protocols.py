@@ -63,6 +63,8 @@ class Protocol:
                 f"there is no protocol {name!r}: give one of {', '.join(_CLASSES)}. "
                 "Add +3 for three labels a class, or +3only for those examples alone."
             )
+        if name == "some":
+            raise DomainBedError("the protocol `some` needs a number of labels a class, as in some+3.")
         return cls(found[1], int(found[2] or 0), bool(found[3]))
 
     def __str__(self) -> str:

@@ -103,6 +103,12 @@ def entries(sweep: Sweep) -> dict[Path, list[Entry]]:
     return found
 
 
+def unshown(sweep: Sweep) -> Iterator[str]:
+    """For tables that have no adapted row."""
+    if methods := sorted({entry["selection"] for own in entries(sweep).values() for entry in own}):
+        yield f"adapted checkpoints are not shown here: pass --adapted --selection {' '.join(methods)}."
+
+
 def _checked(entry: Any) -> Entry:
     check_shape(entry, _ENTRY)
     if any(len(each.get(key, "ab")) != 2 for each in entry["outcomes"] for key in ("plugin", *MEASURES)):

@@ -54,6 +54,8 @@ def main(argv: Argv) -> None:
                 f"--onnx would write {onnx_path}, which is the original's: name another --output."
             )
         check_output(onnx_path, ONNX, "--onnx")
+    elif output.exists() and onnx_path.exists():
+        raise DomainBedError(f"{onnx_path} would no longer agree with {output}: add --onnx, or delete it.")
 
     from domainbed.deployment import onnx_export
     from domainbed.deployment.adapting import adaptation_line

@@ -90,11 +90,8 @@ def main(argv: Argv) -> None:
         measured += len(outcomes)
     if not measured:
         raise DomainBedError("none of these adaptations suits these models.")
-    show(
-        [
-            f"Adapted {counted(len(choices), 'checkpoint')}. `domainbed collect_results` marks their rows (adapted)."
-        ]
-    )
+    tables = f"`domainbed collect_results --selection {choices[0].method}`"
+    show([f"Adapted {counted(len(choices), 'checkpoint')}. {tables} marks their rows (adapted)."])
 
 
 def _choices(sweep: Sweep, flags: argparse.Namespace) -> list[Choice]:

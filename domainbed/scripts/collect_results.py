@@ -130,6 +130,8 @@ def main(argv: Argv) -> None:
         shown += adapted.full_views(collection)
     text = render(collection, shown)
     lines = explain(collection)
+    if flags.kind == "tables" and not any(view.adapted for view in shown):
+        lines += adapted.unshown(sweep)
     if flags.output:
         atomic.write_text(flags.output, text)
     elif sweep.folder and collection.panels and flags.kind == "tables":

@@ -244,3 +244,33 @@ def test_a_gpu_adapts_as_the_cpu_does(wearable, name):
         probabilities(each.adapt(wearable.new, adaptation=name), wearable.new) for each in models
     )
     assert on_gpu == pytest.approx(on_cpu, abs=0.05)
+
+
+def test_nothing_is_lost_or_left_stale(wearable, model, cli, tmp_path):
+    original, new = wearable.model.read_bytes(), tmp_path / "new.safetensors"
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    for path in (wearable.model, notes):
+        with pytest.raises(DomainBedError, match="another file"):
+            model.adapt(wearable.new).save(path)
+    assert (wearable.model.read_bytes(), notes.read_text()) == (original, "mine")
+
+    cli("adapt", wearable.model, wearable.new, "--output", new)
+    new.with_suffix(".onnx").touch()
+    assert "--onnx" in cli("adapt", wearable.model, wearable.new, "--output", new, status=2)
+
+
+def test_labels_too_short_for_any_window_are_not_dropped_in_silence(wearable, model):
+    table = recording(wearable)
+    sparse = table.assign(activity=table.activity.where(table.index % 30 == 0))
+    with pytest.raises(DomainBedError, match="--ignore_labels"):
+        model.adapt(sparse)
+    assert model.adapt(sparse, ignore_labels=model.class_names).description["adaptation"]["labels"] == {}
+
+
+def test_an_adaptation_that_returns_a_copy_is_refused(wearable, model):
+    class Copying(Adaptation):
+        def adapt(self, model, x, y):
+            return torch.nn.Identity()
+
+    with pytest.raises(DomainBedError, match="in place"):
+        model.adapt(wearable.new, adaptation=Copying)

@@ -197,3 +197,14 @@ def test_a_gain_needs_every_checkpoint_as_it_was_adapted(sweep, cli):
 def test_a_bad_request_is_refused_before_any_work(sweep, cli, flags, cause):
     assert cause in cli("adapt_sweep", "--input_dir", sweep, *flags, status=2)
     assert not (sweep / "adaptations.jsonl").exists()
+
+
+def test_tables_say_when_they_leave_adapted_rows_out(cli, sweep):
+    printed = cli("adapt_sweep", "--input_dir", sweep, "--adaptations", "T3A", "--protocols", "all+500")
+    assert "--selection mixup_adversarial" in printed and "fewer than 500" in printed
+    for flags in (["--selection", "iid"], ["--format", "json"]):
+        assert "--adapted --selection mixup_adversarial" in cli(
+            "collect_results", "--input_dir", sweep, *flags
+        )
+    assert "not shown" not in cli("collect_results", "--input_dir", sweep)
+    assert "some+3" in cli("adapt_sweep", "--input_dir", sweep, "--protocols", "some", status=2)

@@ -50,11 +50,11 @@ def test_an_exported_model_reproduces_its_recorded_accuracy(wearable, cli, tmp_p
     assert np.c_[cells, counts].tolist() == chosen["confusion"]["1"]["in"]
 
 
-def test_the_default_is_extrapolated_and_oracle_takes_the_last_step(wearable, cli, tmp_path):
+def test_the_default_is_mixup_adversarial_and_oracle_takes_the_last_step(wearable, cli, tmp_path):
     model = domainbed.load(wearable.model, device="cpu")
-    best = max(wearable.run.records(), key=lambda record: record["extrapolated_val_acc"])
-    assert (model.description["selection"], model.description["step"]) == ("extrapolated", best["step"])
-    assert same_weights(model, wearable.run.path / "model_best_extrapolated.pkl")
+    best = max(wearable.run.records(), key=lambda record: record["hardest_mix_score"])
+    assert (model.description["selection"], model.description["step"]) == ("mixup_adversarial", best["step"])
+    assert same_weights(model, wearable.run.path / "model_best_mixup_adversarial.pkl")
     assert model.test_accuracy() == best["env0_in_acc"]
     assert model.channel_names == ["acc_x", "acc_y", "acc_z"] and model.input_shape == (3, 1, 32)
 
@@ -72,15 +72,17 @@ def test_the_default_is_extrapolated_and_oracle_takes_the_last_step(wearable, cl
     assert same_weights(domainbed.load(tmp_path / "m", device="cpu"), wearable.run.path / "model.pkl")
 
 
-def test_without_the_extrapolated_score_the_default_is_iid(wearable, cli, tmp_path):
+@pytest.mark.parametrize(
+    ("lacking", "method"),
+    [({"hardest_mix_score"}, "extrapolated"), ({"hardest_mix_score", "extrapolated_val_acc"}, "iid")],
+)
+def test_an_older_run_gets_the_default_of_its_time(wearable, cli, tmp_path, lacking, method):
     run = shutil.copytree(wearable.run.path, tmp_path / "run")
-    records = [
-        {k: v for k, v in each.items() if k != "extrapolated_val_acc"} for each in wearable.run.records()
-    ]
+    records = [{k: v for k, v in each.items() if k not in lacking} for each in wearable.run.records()]
     (run / "results.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     cli("export", "--input_dir", run, "--output", tmp_path / "m")
-    assert same_weights(model := domainbed.load(tmp_path / "m"), run / "model_best_iid.pkl")
-    assert model.description["selection"] == "iid"
+    assert same_weights(model := domainbed.load(tmp_path / "m"), run / f"model_best_{method}.pkl")
+    assert model.description["selection"] == method
 
 
 @pytest.mark.parametrize("state", ["stale", "unfinished"])
@@ -104,7 +106,7 @@ def test_the_retraining_command_makes_the_same_model(wearable, cli, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     model = domainbed.load(wearable.model, device="cpu")
     cli(*shlex.split(model.description["retrain_command"])[1:])
-    assert same_weights(model, tmp_path / "retrained" / "model_best_extrapolated.pkl")
+    assert same_weights(model, tmp_path / "retrained" / "model_best_mixup_adversarial.pkl")
 
 
 def test_a_step_that_was_not_kept_is_retrained_as_the_error_says(wearable, cli, tmp_path, monkeypatch):
@@ -117,7 +119,7 @@ def test_a_step_that_was_not_kept_is_retrained_as_the_error_says(wearable, cli, 
     cli(*shlex.split(command))
     cli("export", "--model_file", model_file, "--output", "model")
     assert same_weights(
-        domainbed.load("model", device="cpu"), wearable.run.path / "model_best_extrapolated.pkl"
+        domainbed.load("model", device="cpu"), wearable.run.path / "model_best_mixup_adversarial.pkl"
     )
 
 

@@ -36,19 +36,19 @@ def test_the_manuals_walk_through(cli, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(REPOSITORY / "examples")
     blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/your-data.md").read_text(), re.DOTALL)
     commands = [shlex.split(line) for line in "".join(blocks).replace("\\\n", "").splitlines()]
-    printed = {words[1]: cli(*words[1:]) for words in commands}
-    assert (
-        list(printed) == ["prepare", "fit", "predict", "adapt"]
-        and "Over 6 held-out subjects" in printed["fit"]
-    )
+    _, fitted, predicted, _, adapted = (cli(*words[1:]) for words in commands)
+    assert "Over 6 held-out subjects" in fitted
     assert pd.read_csv("runs/segments.csv")["label"].tolist() == ["sit", "walk", "run"]
     table = pd.read_csv("runs/predictions.csv")
     accuracy = (table["label"] == table["true_label"]).mean()
-    assert len(table) == 45 and accuracy > 0.8 and f"Accuracy {accuracy:.2%}" in printed["predict"]
-    assert (
-        domainbed.load("runs/s7.safetensors").predict("examples/simulated_new_subject.csv").attrs["accuracy"]
-        >= accuracy
+    assert len(table) == 45 and accuracy > 0.8 and f"Accuracy {accuracy:.2%}" in predicted
+    before, after = (
+        domainbed.load(f"runs/{name}.safetensors")
+        .predict("examples/simulated_tilted_later.csv")
+        .attrs["accuracy"]
+        for name in ("wearable", "s8")
     )
+    assert before < 0.8 < 0.9 < after and f"Accuracy {after:.2%}" in adapted
 
 
 def test_predict_cuts_the_windows_that_prepare_stored(wearable):

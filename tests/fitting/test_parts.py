@@ -20,7 +20,7 @@ CANDIDATES = FAMILIES["sensors"].candidates  # wearable, gentle, robust, guided 
 
 
 @pytest.mark.parametrize(
-    ("extrapolated", "trees", "copies"),
+    ("scores", "trees", "copies"),
     [
         ([0.80, 0.81, 0.70, 0.805], 0.9, {"gentle": 1, "guided": 1, "trees": 1}),
         ([0.80, 0.78, 0.70, 0.60], 0.9, {"wearable": 2, "trees": 1}),
@@ -28,14 +28,14 @@ CANDIDATES = FAMILIES["sensors"].candidates  # wearable, gentle, robust, guided 
         ([None, 0.50, 0.80, 0.60], 0.9, {"robust": 2, "trees": 1}),  # the first diverged
     ],
 )
-def test_the_choice(tmp_path, extrapolated, trees, copies):
+def test_the_choice(tmp_path, scores, trees, copies):
     runs = []
-    for candidate, score, plain in zip(CANDIDATES, [*extrapolated, 0.1], [0.9] * 4 + [trees]):
+    for candidate, score, plain in zip(CANDIDATES, [*scores, 0.1], [0.9] * 4 + [trees]):
         (folder := tmp_path / candidate.name).mkdir()
         accuracies = {f"env0_{split}_acc": 1 - (score or 0) for split in ("in", "out")} | {
             "env1_out_acc": plain
         }
-        record = {"args": {"test_envs": [0]}, "step": 1, "extrapolated_val_acc": score or 1, **accuracies}
+        record = {"args": {"test_envs": [0]}, "step": 1, "hardest_mix_score": score or 1, **accuracies}
         (folder / "results.jsonl").write_text(json.dumps(record) + "\n")
         if score is None:
             (folder / "diverged").touch()

@@ -29,4 +29,4 @@ def test_tables_choose_the_checkpoints_that_training_kept(tmp_path):
             counts = checkpoint["confusion"]["2"][split]
             correct = sum(count for true, predicted, count in counts if true == predicted)
             assert abs(choice["test_acc"] - correct / sum(count for *_, count in counts)) < 1e-6
-    assert find_choice(run, "SimulatedWearable", "ERM", 2).step == kept["extrapolated"]["step"]
+    assert find_choice(run, "SimulatedWearable", "ERM", 2).step == kept["mixup_adversarial"]["step"]

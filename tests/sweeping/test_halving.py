@@ -35,9 +35,7 @@ def test_survivors_and_carried_on_draws_are_the_runs_of_a_full_search(sweep):
     full, halved = by_seed("full"), by_seed()
 
     def best(seed, step):
-        return max(
-            each["extrapolated_val_acc"] for each in full[seed].records() if each["step"] <= step
-        ), seed
+        return max(each["hardest_mix_score"] for each in full[seed].records() if each["step"] <= step), seed
 
     two = sorted(full, key=lambda seed: best(seed, 2))[2:]
     winner = max(two, key=lambda seed: best(seed, 6))
