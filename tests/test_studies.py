@@ -23,7 +23,7 @@ n_trials = 1
 steps = 11
 checkpoint_freq = 5
 preset = "robust"
-plugins = ["sweeps/development/shifted_scores.py"]
+plugins = ["sweeps/rules.py"]
 """
 
 
@@ -47,7 +47,7 @@ def test_a_summarised_run_is_skipped_on_another_machine(root):
     run_script(root, "study", "tiny.toml")
     summary = json.loads((root / "sweeps/results/tiny.jsonl").read_text())
     assert summary["curves"]["step"] == [0, 5, 10] and summary["hparams"]["augment_rotation"] > 0
-    assert len(summary["curves"]["pushed_moments"]) == 3
+    assert len(summary["curves"]["hardest_mix_score"]) == 3
     folder, file = (results_frame(root / path) for path in ("runs/tiny", "sweeps/results/tiny.jsonl"))
     assert list(file.test_acc) == pytest.approx(list(folder.test_acc), abs=1e-5) != []
 
