@@ -2,15 +2,17 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 
 import pytest
+from matplotlib.figure import Figure
 
 from domainbed.results import results_frame
-from domainbed.results.records import read_study
+from domainbed.results.records import read_study, write_study
 from tests.support import REPOSITORY
 
 STUDY = """
@@ -93,3 +95,21 @@ def test_the_manuals_tables_are_what_its_commands_print():
     )
     for (_, table), output in zip(found, printed.stdout.split("Total records")[1:], strict=True):
         assert table in output
+
+
+@pytest.mark.parametrize(
+    ("study", "variants", "means"),
+    [
+        ("lu_ablation", [""], [82.4, 80.0, 84.5, 83.7]),
+        ("lu_modes", ["w-w", "b-s"], [81.85] * 2),
+        ("lu_alpha", ["baseline", "alpha10"], [81.85]),
+    ],
+)
+def test_the_papers_figures_draw_the_tables_means(tmp_path, study, variants, means):
+    runs = read_study(REPOSITORY / "sweeps/results/lu_ablation.jsonl")
+    runs = [run for run in runs if run["args"]["dataset"] == "DSADS" and not run["args"]["trial_seed"]]
+    copies = (run | {"folder": f"{name}/{run['folder']}".lstrip("/")} for name in variants for run in runs)
+    write_study(tmp_path / "study.jsonl", copies)
+    runpy.run_path(REPOSITORY / "sweeps/plot_papers.py")[study](figure := Figure(), tmp_path / "study.jsonl")
+    drawn = [line.get_ydata()[0] for line in figure.axes[0].lines if line.get_marker() == "o"]
+    assert drawn == pytest.approx(means, abs=0.06)

@@ -86,10 +86,10 @@ class Evidence:
             if (correlation := rank_correlation(candidates.scores(method))) is not None:
                 self.correlations[(dataset, held_out), method].append(correlation)
         preferred = [method for key in DEFAULT_SELECTION for method in chosen if key == method.KEY]
-        featured = first_measured(
+        default = first_measured(
             preferred or list(chosen)[:1], [record for _, record in candidates.checkpoints]
         )
-        training = self.training.setdefault(((dataset, held_out), row), Training(featured))
+        training = self.training.setdefault(((dataset, held_out), row), Training(default))
         confusions = {method: self._confusion(choice) for method, choice in chosen.items()}
         for method, confusion in confusions.items():
             if confusion:
