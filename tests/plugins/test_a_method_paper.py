@@ -14,7 +14,7 @@ from tests.support import REPOSITORY, run_command
 pytestmark = pytest.mark.slow  # a whole study of 32 runs, command by command
 
 EXAMPLES = REPOSITORY / "examples"
-ROWS = ["ERM", "MeanMatch", "ParetoMeanMatch", "ParetoMeanMatch (narrow)"]
+ROWS = ["ERM", "MeanMatch", "ParetoMeanMatch", "ParetoMeanMatch (unguided)"]
 
 
 def blocks(language):
@@ -38,8 +38,8 @@ def runs(project):
     by_row = defaultdict(list)
     for path in project.glob("ablation/*/*/results.jsonl"):
         records = [json.loads(line) for line in path.read_text().splitlines()]
-        narrow = records[0]["hparams"]["filters"] == 8
-        by_row[records[0]["args"]["algorithm"] + " (narrow)" * narrow].append(records)
+        unguided = records[0]["hparams"].get("pareto_guide") == "none"
+        by_row[records[0]["args"]["algorithm"] + " (unguided)" * unguided].append(records)
     return by_row
 
 
