@@ -7,6 +7,7 @@ from typing import Any
 from domainbed.plugins import load_plugins
 from domainbed.results.collection import METRICS, RIVALS, TEST_SPLITS, Options
 from domainbed.results.sweep import LEFT_OUT
+from domainbed.runs.config import FLAGS
 from domainbed.scripts._command import add_plugins_flag
 
 _NAMES: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -23,6 +24,17 @@ def add_inputs_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_include_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--include", choices=LEFT_OUT, default=[], help="count these runs too", **_NAMES)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """For a command that runs a sweep's models: which of them, on what data, and where."""
+    add = parser.add_argument
+    for kind in ("datasets", "algorithms", "variants"):
+        add(f"--{kind}", nargs="+", default=(), metavar="NAME", help=f"only these {kind}")
+    add_include_flag(parser)
+    add("--data_dir", help="where the data is now (the sweep's own)")
+    add("--device", default="auto", help=FLAGS["device"].help)
+    add_plugins_flag(parser)
 
 
 def add_selection_flags(parser: argparse.ArgumentParser) -> None:

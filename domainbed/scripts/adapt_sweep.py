@@ -13,9 +13,8 @@ from domainbed.results import adapted
 from domainbed.results.candidates import Choice
 from domainbed.results.collection import Options, collect
 from domainbed.results.sweep import Sweep
-from domainbed.runs.config import FLAGS
-from domainbed.scripts._command import Argv, Parser, add_plugins_flag, command, show
-from domainbed.scripts._reading_flags import add_include_flag
+from domainbed.scripts._command import Argv, Parser, command, show
+from domainbed.scripts._reading_flags import add_model_flags
 
 
 def _parser() -> Parser:
@@ -43,12 +42,7 @@ def _parser() -> Parser:
     )
     add("--selection", metavar="METHOD", help="picks the checkpoints (as in `export`)")
     add("--by_source", action="store_true", help="for runs that hold out several environments")
-    for kind in ("datasets", "algorithms", "variants"):
-        add(f"--{kind}", nargs="+", default=(), metavar="NAME", help=f"only these {kind}")
-    add_include_flag(parser)
-    add("--data_dir", help="where the data is now (the sweep's own)")
-    add("--device", default="auto", help=FLAGS["device"].help)
-    add_plugins_flag(parser)
+    add_model_flags(parser)
     return parser
 
 

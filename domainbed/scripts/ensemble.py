@@ -8,9 +8,8 @@ from domainbed.errors import DomainBedError, warn
 from domainbed.model_selection.base import methods_to_try, require_source_only
 from domainbed.plugins import load_plugins
 from domainbed.results.sweep import Sweep
-from domainbed.runs.config import FLAGS
-from domainbed.scripts._command import Argv, Parser, add_plugins_flag, command, show
-from domainbed.scripts._reading_flags import add_include_flag
+from domainbed.scripts._command import Argv, Parser, command, show
+from domainbed.scripts._reading_flags import add_model_flags
 
 _NAMES = {"predictions": "ensemble", "weights": "weight_ensemble"}
 
@@ -47,13 +46,8 @@ def _parser() -> Parser:
         choices=("variant", "algorithm"),
         help="combine runs that differ in these (variant)",
     )
-    for kind in ("datasets", "algorithms", "variants"):
-        add(f"--{kind}", nargs="+", default=(), metavar="NAME", help=f"only these {kind}")
-    add_include_flag(parser)
     add("--name", help="of the row and its folder (ensemble or weight_ensemble, after joint_ with --compete)")
-    add("--data_dir", help="where the data is now (the sweep's own)")
-    add("--device", default="auto", help=FLAGS["device"].help)
-    add_plugins_flag(parser)
+    add_model_flags(parser)
     return parser
 
 

@@ -59,9 +59,8 @@ class TrainingState:
     unpublished: dict[str, Any] | None = None  # a record that may or may not have reached the folder
     selected: dict[str, dict[str, Any]] = field(default_factory=dict)
     first_weights: dict[str, Any] | None = None  # what `--init_from` gave, until the next stage starts
-    newer_scores: frozenset[str] = (
-        frozenset()
-    )  # than its first records: a run keeps the scores that it began with
+    # Those that its first records lack. A run keeps the scores that it began with.
+    newer_scores: frozenset[str] = frozenset()
 
     def next_stage(self) -> "TrainingState":
         """A new start, which continues the same records."""

@@ -28,7 +28,7 @@ OPTD_HPARAMS = {
     "optd_mix": lambda dataset: HParam("Moments" if dataset.family == "sensors" else "Linear"),
     # Within a class, λ is multiplied by 1 plus this.
     "optd_away": lambda dataset: HParam(0.5 if dataset.family == "sensors" else 0.0, at_least=0),
-    # What helps a wrist's accelerometer can hurt muscle signals, so the search tries none too.
+    # The best strength differs by dataset, so the search tries none too.
     "optd_shift": lambda dataset: (
         HParam(1.0, choice(0.0, 1.0, 2.0), at_least=0) if dataset.family == "sensors" else None
     ),
