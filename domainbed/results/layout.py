@@ -181,6 +181,7 @@ def _legend(collection: Collection, views: Sequence[View]) -> Iterator[str]:
     if any(view.adapted for view in views):
         yield "An adapted model is given one part of each subject's data, and tested on another."
         yield "Its gains are over the same model unadapted, with a 95% interval over targets and trials."
+        yield "A number of labels is the most that a class gets: one with fewer examples labels all that it has."
     if collection.like_upstream:
         return
     if key := options.record_key:
