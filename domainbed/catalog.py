@@ -17,6 +17,14 @@ ALGORITHMS = (
 )  # fmt: skip
 # Some of these suit only one kind of data, so they stay out of ALGORITHMS, which programs sweep over.
 PEER_ALGORITHMS = ("DIVERSIFY", "SDMix", "FIXED", "LAG", "DDLearn", "MIRO", "SAM", "SAGM", "MixStyle")
+CLASSICAL_ALGORITHMS = ("LogisticRegression", "GradientBoosting", "SummaryTrees")  # fitted in one step
+METRICS = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "macro_f1": "macro-F1",
+    "auc": "AUC",
+    "average_precision": "average precision",
+}
 MIXES = ("Linear", "Moments", "Spectrum")
 DEFAULT_ADAPTATION = "MovedMeans"
 ADAPTATIONS = (DEFAULT_ADAPTATION, "BatchNorm", "TENT", "T3A", "SHOT")

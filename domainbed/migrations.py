@@ -111,13 +111,29 @@ def model_hparams(saved: Mapping[str, Any]) -> Json:
     return hparams
 
 
+def newer_tensors(state: Mapping[str, Any]) -> Json:
+    """What to put into an algorithm's state. A leaf of our trees once had a single vote, of no stated weight."""
+    if not state.keys() >= {"roots", "thresholds", "branches", "votes"} or "values" in state:
+        return {}
+    votes = state["votes"][:, None]
+    return {"votes": votes, "values": state["thresholds"].new_ones(votes.shape)}
+
+
+def model_fill(saved: Mapping[str, Any]) -> Sequence[float | None] | None:
+    """What fills a table's gaps. A model from before rows with gaps were kept has the same means, to standardise."""
+    means = (value for key, value in saved["model_dict"].items() if key.endswith("standardize.mean"))
+    fitting = (mean.tolist() for mean in means if mean.shape == tuple(saved["model_input_shape"]))
+    return saved.get("model_fill") or next(fitting, None)
+
+
 def meant_a_users_class(args: Mapping[str, Any], module: str, lacks_our_hparams: bool) -> bool:
     """Whether a stored plain name meant a class of the user's, perhaps the one that `module` defines today.
 
-    Before 0.2, a user's class could take the name of SAM, MIRO and the like, or a guided form, and was stored under it.
+    Until we had a SAM, a LogisticRegression or the like, or a guided form, a user's was stored under that name.
     """
     name = args["algorithm"]
-    was_open = name in catalog.PEER_ALGORITHMS or (name.startswith("Pareto") and name not in _ALWAYS_OURS)
+    is_guided = name.startswith("Pareto") and name not in _ALWAYS_OURS
+    was_open = is_guided or name in (*catalog.PEER_ALGORITHMS, *catalog.CLASSICAL_ALGORITHMS)
     loaded = {Path(each).stem if each.endswith(".py") else each for each in args.get("plugins") or ()}
     return was_open and (lacks_our_hparams or module in loaded)
 
@@ -138,6 +154,7 @@ MOVED = {
         )
         for old in olds
     },
+    "domainbed.algorithms.summary_trees": "domainbed.algorithms.classical",
     "domainbed.guidance.mixes": "domainbed.guidance.mixup",
     **{f"domainbed.{name}": f"domainbed.system.{name}" for name in ("atomic", "devices", "randomness", "seeds")},
     **{

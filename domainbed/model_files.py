@@ -36,15 +36,16 @@ def restore_algorithm(saved: Mapping[str, Any]) -> Algorithm:
         return _restored_ensemble(saved)
     name = saved["args"]["algorithm"]
     cls = stored_algorithm_class(saved["args"], saved["model_hparams"])
-    algorithm = _built(cls, saved)
+    algorithm, state = _built(cls, saved), copy.copy(saved["model_dict"])
+    state.update(migrations.newer_tensors(state))
     try:
-        _load_state(algorithm, saved["model_dict"], name)
+        _load_state(algorithm, state, name)
     except DomainBedError:
         if networks.Featurizer is featurizer.Featurizer:
             raise
         # The plugin that has replaced `Featurizer` may have had no part in this model.
         algorithm = _built(cls, saved, built_in_featurizer=True)
-        _load_state(algorithm, saved["model_dict"], name)
+        _load_state(algorithm, state, name)
     algorithm.cpu()
     algorithm.eval()  # not chained: some subclasses' `train` returns nothing
     return algorithm

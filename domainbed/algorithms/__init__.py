@@ -14,6 +14,9 @@ from domainbed.algorithms.arm import ARM
 from domainbed.algorithms.base import Algorithm
 from domainbed.algorithms.cad import CAD, AbstractCAD, CondCAD
 from domainbed.algorithms.causirl import AbstractCausIRL, CausIRL_CORAL, CausIRL_MMD
+from domainbed.algorithms.classical import GradientBoosting as GradientBoosting
+from domainbed.algorithms.classical import LogisticRegression as LogisticRegression
+from domainbed.algorithms.classical import SummaryTrees
 from domainbed.algorithms.dann import CDANN, DANN, AbstractDANN
 from domainbed.algorithms.dann_grl import DANN_GRL
 from domainbed.algorithms.ddlearn import DDLearn as DDLearn
@@ -46,7 +49,6 @@ from domainbed.algorithms.sam import SAM as SAM
 from domainbed.algorithms.sdmix import SDMix as SDMix
 from domainbed.algorithms.selfreg import SelfReg
 from domainbed.algorithms.spectral_decoupling import SD
-from domainbed.algorithms.summary_trees import SummaryTrees
 from domainbed.algorithms.transfer import Transfer
 from domainbed.algorithms.trm import TRM
 from domainbed.algorithms.urm import URM

@@ -20,6 +20,7 @@ class Environment(Dataset[tuple[Tensor, Any]]):
 
     labels: Tensor  # int64, on the CPU
     recordings: Tensor | None = None  # for windows: the number of the recording that each was cut from
+    weights: Tensor | None = None  # how much each example counts in training
     augments = False  # whether a seed changes the batch
     quick = True  # whether `load` is too cheap to be worth worker processes
 

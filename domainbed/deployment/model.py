@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from domainbed import catalog, datasets
+from domainbed import catalog, datasets, migrations
 from domainbed.adaptations.base import named_adaptations
 from domainbed.algorithms._utils.ensemble import to_probabilities
 from domainbed.deployment import adapting
@@ -44,6 +44,7 @@ from domainbed.training.evaluation import (
     run_model,
     split_batches,
 )
+from domainbed.training.gaps import Gaps
 from domainbed.training.numerics import torch_settings
 from domainbed.training.splits import Split, Splits, make_splits
 
@@ -94,6 +95,9 @@ class Model:
         self.source_state = {
             key: value for key, value in saved["model_dict"].items() if key.startswith(f"{SOURCES}.")
         }
+        fill = description["preprocessing"]["kind"] == "table" and migrations.model_fill(saved)
+        self.gaps = Gaps.restored(fill) if fill else None
+        self.decision: list[float] | None = description.get("decision")  # see `results.metrics`
         self._embedding = stored_embedding(description)
         self._backbone_moved_to = os.fspath(backbone) if backbone else None
         if backbone and not self._embedding:
@@ -252,6 +256,7 @@ class Model:
             yield
 
     def shaped(self, inputs: Tensor) -> Tensor:
+        """As the algorithm takes them: in its shape, and without gaps."""
         shape, expected = _without_unit_height(inputs.shape[1:]), _without_unit_height(self.input_shape)
         if shape != expected:
             uncut = len(expected) == 2 and shape == expected[:1]
@@ -259,7 +264,8 @@ class Model:
             raise DomainBedError(
                 f"this model takes a batch of examples of shape {expected}, not of {shape}.{hint * uncut}"
             )
-        return inputs.reshape(len(inputs), *self.input_shape)
+        inputs = inputs.reshape(len(inputs), *self.input_shape)
+        return self.gaps.filled(inputs) if self.gaps else inputs
 
     def _checked_batch(self, inputs: Any, options: Mapping[str, Any]) -> Tensor:
         for name in options.keys() - {"accept"}:

@@ -1,4 +1,4 @@
-"""An algorithm as ONNX, kept only if onnxruntime agrees with it."""
+"""A whole model as one ONNX graph, kept only if onnxruntime agrees with it."""
 
 import contextlib
 import io
@@ -15,39 +15,42 @@ import torch
 from torch import Tensor, nn
 
 from domainbed.algorithms._utils.ensemble import to_probabilities
-from domainbed.algorithms.summary_trees import SummaryTrees
+from domainbed.deployment.model import Model
 from domainbed.errors import DomainBedError, import_extra, one_line, warn
+from domainbed.features import backbone_lines
 from domainbed.networks.base import Standardize
 from domainbed.system import atomic
+from domainbed.system.outputs import ONNX, check_output
 from domainbed.training.evaluation import evaluation_batch_size, predicts_from_batch
 
 _TOLERANCE = 1e-3  # of the largest logit, or of 1 if that is smaller
 
 
 class _Predictor(nn.Module):
-    def __init__(self, algorithm: Any) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
-        self.algorithm = algorithm
+        self.algorithm, self._gaps = model.algorithm.cpu(), model.gaps
+        self._decision = torch.tensor(model.decision or [1.0])
 
-    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.algorithm.predict(inputs)
-        return to_probabilities(logits), logits
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self.algorithm.predict(self._gaps.filled(inputs) if self._gaps else inputs)
+        probabilities = to_probabilities(logits)
+        return probabilities, logits, (probabilities * self._decision).argmax(1)
 
 
-def require_onnx() -> None:
+def check_onnx(path: Path) -> None:
+    """Call it before any long work."""
+    check_output(path, ONNX, "--onnx")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # on by default, and read once, at the import
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
 
 
-def write_onnx(path: Path, algorithm: nn.Module, description: Mapping[str, Any]) -> float:
-    """Returns the largest difference between the logits of onnxruntime and of torch, on the CPU."""
-    require_onnx()
-    if any(isinstance(module, SummaryTrees) for module in algorithm.modules()):
-        raise DomainBedError(
-            "trees cannot be written as ONNX: leave out --onnx, or `fit` with --recipes that name only networks."
-        )
-    predictor, shape = _Predictor(algorithm), description["input_shape"]
+def write_onnx(path: Path, model: Model) -> str:
+    """Returns a line for the user. The model is left on the CPU."""
+    check_onnx(path)
+    predictor, algorithm, description = _Predictor(model), model.algorithm, model.description
+    shape = description["input_shape"]
     predictor.eval()
     # Any batch size if that can be traced. ARM branches on it, so its graph is for the trainer's size alone.
     attempts: list[tuple[int, ...]] = [(3, 1, 8)]
@@ -56,6 +59,8 @@ def write_onnx(path: Path, algorithm: nn.Module, description: Mapping[str, Any])
         attempts = [(3, 1, size), (size,)]
     for sizes in attempts:
         probes = [_probe(algorithm, size, shape) for size in sizes]
+        if model.gaps:
+            probes[-1][-1, ::2] = torch.nan
         try:
             graph = _traced(predictor, probes, description)
             difference = max(_difference(graph, predictor, probe) for probe in probes)
@@ -68,9 +73,11 @@ def write_onnx(path: Path, algorithm: nn.Module, description: Mapping[str, Any])
             warn(
                 f"{description['algorithm']} depends on its batch, so {path} takes exactly {sizes[0]} examples."
             )
-        return difference
+        if backbone_lines(description):
+            warn(f"{path} holds no backbone: it takes features, not images.")
+        return f"Wrote {path}; onnxruntime's logits are within {difference:.1g} of torch's"
     raise DomainBedError(
-        f"{description['algorithm']} cannot be written as ONNX ({problem}): export without --onnx."
+        f"{description['algorithm']} cannot be written as ONNX ({problem}): leave out --onnx."
     )
 
 
@@ -94,7 +101,7 @@ def _traced(predictor: nn.Module, probes: list[Tensor], description: Mapping[str
             dynamo=True,
             verbose=False,
             input_names=["inputs"],
-            output_names=["probabilities", "logits"],
+            output_names=["probabilities", "logits", "label"],
             dynamic_shapes=({0: torch.export.Dim("batch")},) if len(probes) > 1 else None,
         )
     assert program is not None

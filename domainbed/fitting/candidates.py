@@ -1,18 +1,19 @@
 """What `fit` tries on each kind of data, how much of it a budget allows, and which go on after the race.
 
-A candidate is a network with a way to train it, or the trees. Users name them with `--recipes`.
-Every rate falls to zero, so a run's last step is the one to keep.
+A candidate is a network with a way to train it, or a classical model that is fitted in one step.
+Users name them with `--recipes`. Every rate falls to zero, so a run's last step is the one to keep.
 """
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from domainbed.catalog import CLASSICAL_ALGORITHMS
 from domainbed.errors import DomainBedError, suggestion, warn
 from domainbed.hparams import HParams
 from domainbed.model_selection import IIDAccuracySelectionMethod
-from domainbed.model_selection.base import Method, first_measured, methods_to_try, score_of
+from domainbed.model_selection.base import Method, first_measured, is_recorded, methods_to_try, score_of
 from domainbed.runs.folder import DIVERGED, RunFolder
 
 _RACE_SHARE = 5  # a short run has a fifth of the steps
@@ -20,7 +21,30 @@ _LEAST_RACED, _LEAST = 500, 50  # steps
 _MARGIN = 0.85
 _SHORT_ENOUGH = 60  # seconds: the least work is done, though over the budget, if it takes no longer
 _NEAR = 0.015  # a network that is further behind gives its place to a second copy of the best
-_TREES_NEAR = 0.05  # under plain validation: trees and networks answer differently to pushed examples
+_CLASSICAL_NEAR = 0.05  # under plain validation: trees and networks answer differently to pushed examples
+_SHORTEST_SPECTRUM, _SHORT, _LONG = 32, 512, 2048  # rows of a window. Convolving longer ones is slow
+_MOST_BOOSTED = 30  # classes, each of which takes its own trees
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is known of the data before any training."""
+
+    family: str
+    length: int  # of a window
+    has_axes: bool  # whether some channels are a sensor's x, y and z
+    classes: int
+    compares_domains: bool  # whether each step has enough examples of two
+
+    @property
+    def is_signal(self) -> bool:
+        """Short windows of a sensor's axes are movements, of which a spectrum tells less than their course."""
+        return self.length >= _SHORTEST_SPECTRUM and (self.length > _SHORT or not self.has_axes)
+
+    @property
+    def kind(self) -> str:
+        is_long = self.family == "sensors" and self.length > _SHORT and not self.has_axes
+        return "long_signals" if is_long else self.family
 
 
 @dataclass(frozen=True)
@@ -30,93 +54,117 @@ class Candidate:
     algorithm: str = "ERM"
     preset: str | None = None
     hparams: HParams = field(default_factory=dict)
+    suits: Callable[[Traits], bool] = field(default=lambda data: True, repr=False)  # else it must be named
 
     @property
     def is_network(self) -> bool:
-        return self.algorithm != "SummaryTrees"
-
-    @property
-    def compares_domains(self) -> bool:
-        return self.algorithm == "ParetoCORAL"
+        return self.algorithm not in CLASSICAL_ALGORITHMS
 
 
 @dataclass(frozen=True)
 class Family:
-    candidates: Sequence[Candidate]  # the likeliest first
+    candidates: Sequence[Candidate]  # the likeliest network first
     steps: int
     batch: int  # examples in a step, over all domains
 
 
-_GUIDED = "CORAL, guided by mixed examples"
-_TREES = Candidate("trees", "extra trees on summary statistics", "SummaryTrees")
-_DENSE = {"optimizer": "adamw", "lr": 2e-3, "weight_decay": 0.05, "label_smoothing": 0.1}
-_RESNET = {"resnet18": True, "resnet50_augmix": False}
+def _guided(hparams: HParams) -> Candidate:
+    summary = "CORAL, guided by mixed examples"
+    return Candidate(
+        "guided", summary, "ParetoCORAL", hparams=hparams, suits=lambda data: data.compares_domains
+    )
+
+
+def _only_if(suits: Callable[[Traits], bool], *candidates: Candidate) -> list[Candidate]:
+    return [dataclasses.replace(candidate, suits=suits) for candidate in candidates]
 
 
 def _images(network: HParams) -> list[Candidate]:
     return [
         Candidate("plain", "plain training", hparams=network),
         Candidate("mixed", "with the moment mix", hparams=network | {"augment_mix": "Moments"}),
-        Candidate("guided", _GUIDED, "ParetoCORAL", hparams=network),
+        _guided(network),
     ]
 
 
-_VECTORS = Family(
-    [
-        Candidate("mlp", "a small dense network", hparams=_DENSE | {"mlp_dropout": 0.1}),
-        Candidate(
-            "mixed",
-            "the same with mixed rows",
-            hparams=_DENSE | {"mlp_dropout": 0.1, "augment_mix": "Linear"},
-        ),
-        Candidate("linear", "a linear model", hparams=_DENSE | {"network": "LinearProbe", "lr": 1e-2}),
-        Candidate("guided", _GUIDED, "ParetoCORAL", hparams=_DENSE),
-        Candidate("trees", "extra trees", "SummaryTrees"),
-    ],
-    steps=1001,
-    batch=128,
-)
+LOGISTIC = Candidate("logistic", "a logistic regression", "LogisticRegression")
+_BOOSTING = Candidate("boosting", "gradient boosting", "GradientBoosting")
+_DENSE = {"optimizer": "adamw", "lr": 2e-3, "weight_decay": 0.05, "label_smoothing": 0.1}
+_DENSE_NETWORKS = [
+    Candidate("mlp", "a small dense network", hparams=_DENSE | {"mlp_dropout": 0.1}),
+    Candidate(
+        "mixed", "the same with mixed rows", hparams=_DENSE | {"mlp_dropout": 0.1, "augment_mix": "Linear"}
+    ),
+    Candidate("linear", "a linear model", hparams=_DENSE | {"network": "LinearProbe", "lr": 1e-2}),
+    _guided(_DENSE),
+]
+_TREES = Candidate("trees", "extra trees", "SummaryTrees")
+_WEARABLE = Candidate("wearable", "a pooled CNN, on turned, scaled and mixed windows", preset="wearable")
+_OTHER_WEARABLES = [
+    Candidate(
+        "gentle",
+        "the same with weaker shifts",
+        preset="wearable",
+        hparams={"augment_rotation": 0.1, "augment_gain": 0.1, "augment_speed": 0.05},
+    ),
+    Candidate(
+        "robust",
+        "Lu et al.'s network, on turned windows",
+        preset="robust",
+        hparams={"augment_rotation_optional": True},
+    ),
+    _guided({}),
+]
+_FOR_SIGNALS = [
+    Candidate("spectrogram", "a small network on the log spectrogram", preset="spectrogram"),
+    Candidate("spectrum", "a linear model of the log spectrum", preset="spectrum"),
+    LOGISTIC,
+]
+_WINDOW_TREES = dataclasses.replace(_TREES, summary="extra trees on summary statistics")
 
 FAMILIES = {
     "sensors": Family(
-        [
-            Candidate("wearable", "a pooled CNN, on turned, scaled and mixed windows", preset="wearable"),
-            Candidate(
-                "gentle",
-                "the same with weaker shifts",
-                preset="wearable",
-                hparams={"augment_rotation": 0.1, "augment_gain": 0.1, "augment_speed": 0.05},
-            ),
-            Candidate(
-                "robust",
-                "Lu et al.'s network, on turned windows",
-                preset="robust",
-                hparams={"augment_rotation_optional": True},
-            ),
-            Candidate("guided", _GUIDED, "ParetoCORAL"),
-            _TREES,
-        ],
+        [_WEARABLE, *_OTHER_WEARABLES, *_only_if(lambda data: data.is_signal, *_FOR_SIGNALS), _WINDOW_TREES],
         steps=1501,
         batch=128,
     ),
-    "tables": _VECTORS,
-    "features": _VECTORS,
+    "long_signals": Family(
+        [
+            *_FOR_SIGNALS,
+            *_only_if(lambda data: data.length <= _LONG, _WEARABLE),
+            *_only_if(lambda data: False, *_OTHER_WEARABLES),
+            _WINDOW_TREES,
+        ],
+        steps=1001,
+        batch=64,
+    ),
+    "tables": Family(
+        [
+            *_DENSE_NETWORKS,
+            LOGISTIC,
+            *_only_if(lambda data: data.classes <= _MOST_BOOSTED, _BOOSTING),
+            dataclasses.replace(
+                _TREES, hparams={"trees_leaf": 3}
+            ),  # leaves of one row give rough probabilities
+        ],
+        steps=1001,
+        batch=128,
+    ),
+    "features": Family([*_DENSE_NETWORKS, LOGISTIC, _TREES], steps=1001, batch=128),
     "small_images": Family(_images({}), steps=1001, batch=128),
-    "large_images": Family(_images(_RESNET), steps=1001, batch=64),
+    "large_images": Family(_images({"resnet18": True, "resnet50_augmix": False}), steps=1001, batch=64),
 }
 
 
-def candidates_for(family: str, names: Sequence[str], compares_domains: bool) -> list[Candidate]:
-    """Those of `names`, or all that suit the data. `compares_domains` is whether each step has enough of two."""
-    known = {candidate.name: candidate for candidate in FAMILIES[family].candidates}
+def candidates_for(data: Traits, names: Sequence[str]) -> list[Candidate]:
+    """Those of `names`, or all that suit the data."""
+    known = {candidate.name: candidate for candidate in FAMILIES[data.kind].candidates}
     for name in names:
         if name not in known:
             raise DomainBedError(
                 f"--recipes {name} is not one for this data.{suggestion(name, known)} There are {', '.join(known)}."
             )
-    if names:
-        return [candidate for name, candidate in known.items() if name in names]
-    return [candidate for candidate in known.values() if compares_domains or not candidate.compares_domains]
+    return [each for name, each in known.items() if (name in names if names else each.suits(data))]
 
 
 @dataclass(frozen=True)
@@ -136,7 +184,7 @@ class Plan:
 class Speeds:
     """In seconds."""
 
-    steps: Mapping[str, float]  # by candidate. The trees take one step
+    steps: Mapping[str, float]  # by candidate. A classical model takes one step
     per_job: float  # to start and end one
     per_pass: float  # not seconds but steps: as many as take as long as a checkpoint
     at_once: int
@@ -147,9 +195,11 @@ class Speeds:
                 steps + 2 * self.per_pass if candidate.is_network else 1.5
             )
 
-        trees = [job(candidate, 1) for candidate in plan.candidates if not candidate.is_network]
+        classical = {each.name: job(each, 1) for each in plan.candidates if not each.is_network}
+        if LOGISTIC.name in self.steps:  # the estimate's baseline
+            classical[LOGISTIC.name] = job(LOGISTIC, 1)
         networks = sorted(job(candidate, plan.steps) for candidate in plan.candidates if candidate.is_network)
-        finals = trees + networks[-1:] * plan.networks
+        finals = [*classical.values()] + networks[-1:] * plan.networks
         race = [job(candidate, plan.race_steps) for candidate in plan.candidates] if plan.race_steps else []
         rounds = (
             max(folds * sum(jobs) / self.at_once, *jobs) + self.per_job for jobs in (race, finals) if jobs
@@ -189,8 +239,13 @@ class Winners:
     method: str | None = None
 
 
-def choose(candidates: Sequence[Candidate], runs: Sequence[RunFolder], networks: int) -> Winners:
-    """A run for each candidate, or none if there was no race. Ties go to the earlier candidate."""
+def choose(
+    candidates: Sequence[Candidate], runs: Sequence[RunFolder], networks: int, noise: float = 0
+) -> Winners:
+    """A run for each candidate, or none if there was no race. Ties go to the earlier candidate.
+
+    Runs that recorded a `val_metric` are compared by it, and a rare class makes that uncertain by `noise`.
+    """
     records = {
         candidate.name: run.records()[-1]
         for candidate, run in zip(candidates, runs)
@@ -198,20 +253,25 @@ def choose(candidates: Sequence[Candidate], runs: Sequence[RunFolder], networks:
     }
 
     def scores_by(method: Method) -> dict[str, float]:
-        found = {name: score_of(method, record) for name, record in records.items()}
+        measured = {name: each for name, each in records.items() if is_recorded(method, each)}
+        found = {name: score_of(method, record) for name, record in measured.items()}
         return {name: score for name, score in found.items() if score is not None}
 
-    method = first_measured(methods_to_try(None), records.values())
-    scores, plain = scores_by(method), scores_by(IIDAccuracySelectionMethod)
     entered = [candidate for candidate in candidates if candidate.name in records or not records]
+    if scores := {name: record["val_metric"] for name, record in records.items() if "val_metric" in record}:
+        plain, key = scores, next(iter(records.values()))["args"]["val_metric"]
+    else:
+        raced = [records[each.name] for each in entered if each.is_network and records]
+        method = first_measured(methods_to_try(None), raced)
+        scores, plain, key = scores_by(method), scores_by(IIDAccuracySelectionMethod), method.KEY
 
     ranked = sorted((each.name for each in entered if each.is_network), key=lambda name: -scores.get(name, 0))
     near = [name for name in ranked if scores.get(name, 0) >= scores.get(ranked[0], 0) - _NEAR][:networks]
     copies = dict.fromkeys(near, 1)
     if near:
         copies[near[0]] += networks - len(near)
-    bar = max((plain.get(name, 0) for name in near), default=0) - _TREES_NEAR
+    bar = max((plain.get(name, 0) for name in near), default=0) - _CLASSICAL_NEAR - noise
     copies |= {
         each.name: 1 for each in entered if not each.is_network and plain.get(each.name, math.inf) >= bar
     }
-    return Winners(copies, scores, method.KEY if scores else None)
+    return Winners(copies, scores, key if scores else None)

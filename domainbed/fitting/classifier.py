@@ -16,7 +16,8 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 from domainbed.datasets.store import StoreWriter, natural_order
 from domainbed.deployment.model import Model
 from domainbed.errors import DomainBedError, counted, warn
-from domainbed.fitting.procedure import Task, fit
+from domainbed.fitting.procedure import fit
+from domainbed.fitting.task import Task
 from domainbed.flags import parse_duration
 from domainbed.formats.model_file import write_export
 from domainbed.preparing.checks import check_store

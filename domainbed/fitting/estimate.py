@@ -1,9 +1,7 @@
-"""What the predictions on held-out domains say of a new one: accuracy, confusions and calibration.
+"""What the predictions on held-out domains say of a new one: scores, confusions, calibration and the decision."""
 
-The printed summary and the page are made from the model's description alone.
-"""
-
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,63 +9,125 @@ import pandas as pd
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
-from domainbed.features import backbone_lines
-from domainbed.results.escaping import printable
-from domainbed.results.statistics import Estimate, macro_f1
+from domainbed.results.metrics import Answers, Goal, decided
+from domainbed.results.statistics import Estimate, mean_f1
 
 _TEMPERATURES = (0.2, 20)  # with no mistake to learn from, the best would be 0
-_FULL_WEIGHT = 100  # examples. A smaller domain's accuracy is too rough to count as much as the others'
+_FULL_WEIGHT = 100  # examples. A smaller domain's score is too rough to count as much as the others'
 _BINS = 10
 _MOST_CONFUSIONS = 5
 
 
-def estimate(held_out: pd.DataFrame, probabilities: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
-    """`held_out` has each example's `domain`, `subject` and `label`. The result is plain JSON."""
-    labels, logits = held_out["label"].to_numpy(), np.log(probabilities.clip(min=1e-30), dtype=float)
-    table = held_out.assign(predicted=logits.argmax(1), correct=logits.argmax(1) == labels)
-    by_domain, by_subject = (
-        table.groupby(key, sort=False)["correct"].mean() for key in ("domain", "subject")
+def estimate(
+    held_out: pd.DataFrame,
+    probabilities: np.ndarray,
+    classes: Sequence[str],
+    goal: Goal,
+    logistic: np.ndarray | None = None,
+) -> dict[str, Any]:
+    """`held_out` has each example's `fold`, `domain`, `subject`, `label` and `weight`. The result is plain JSON.
+
+    `logistic` holds the probabilities of a logistic regression that was trained in the same folds.
+    """
+    domains = _Domains(held_out)
+    answers = domains.answers(probabilities)
+    temperature, calibrated = _calibrated(answers)
+    predicted = domains.predicted(calibrated, goal)
+    score, accuracy = (
+        domains.score(calibrated, predicted, each) for each in (goal, Goal("accuracy", goal.counts))
     )
+    commonest = int(np.bincount(answers.labels, answers.weights).argmax())
+    guesses = replace(answers, probabilities=np.ones_like(probabilities)), np.full(len(held_out), commonest)
+    guessing = domains.score(*guesses, goal).mean
+    regression = None
+    if logistic is not None:
+        theirs = _calibrated(domains.answers(logistic))[1]
+        regression = domains.score(theirs, domains.predicted(theirs, goal), goal).mean
+
+    table = held_out.assign(predicted=predicted, correct=predicted == answers.labels)
+    by_subject = table.groupby("subject", sort=False)["correct"].mean()
     counts = table.groupby(["label", "predicted"]).size()
-    mistakes = counts[[true != predicted for true, predicted in counts.index]].nlargest(_MOST_CONFUSIONS)
-    temperature = fit_temperature(logits, labels)
-    weights = table.groupby("domain", sort=False).size().clip(upper=_FULL_WEIGHT)
-    weights /= weights.sum()
-    accuracy = Estimate(float(np.average(by_domain, weights=weights)), by_domain.to_dict(), weights.tolist())
-    shares = pd.crosstab(table["domain"].to_numpy(), labels, normalize="index").mul(weights, axis=0).sum()
+    mistakes = counts[[true != named for true, named in counts.index]].nlargest(_MOST_CONFUSIONS)
+    hits, labels, predictions = replace(answers, weights=np.ones(len(table))).tally(predicted)
+    decision = goal.decision(calibrated)
     return {
+        "metric": goal.metric,
+        "score": score.mean,
+        "interval": np.clip(score.interval, 0, 1).tolist() if score.interval and not score.is_tie else None,
         "accuracy": accuracy.mean,
-        "interval": np.clip(accuracy.interval, 0, 1).tolist()
-        if accuracy.interval and not accuracy.is_tie
-        else None,
-        "baseline": {"class": classes[int(shares.idxmax())], "accuracy": float(shares.max())},
-        "beats_baseline": bool(accuracy.mean > shares.max() + 1e-9),
-        "macro_f1": macro_f1((*pair, int(count)) for pair, count in counts.items()),
-        "by_domain": by_domain.to_dict(),
+        "baseline": {"class": classes[commonest], "score": guessing},
+        "beats_baseline": bool(score.mean > guessing + 1e-9),
+        "logistic_regression": regression,
+        "decision": None if decision is None else decision.tolist(),
+        "macro_f1": mean_f1(hits, labels + predictions),
+        "by_class": {
+            name: {
+                "examples": int(labels[at]),
+                "precision": hits[at] / predictions[at] if predictions[at] else None,
+                "recall": hits[at] / labels[at] if labels[at] else None,
+            }
+            for at, name in enumerate(classes)
+        },
+        "by_domain": dict(accuracy.values),
+        "scores_by_domain": dict(score.values),
         "by_subject": by_subject.to_dict(),
         "subject_deviation": float(by_subject.std()),
         "confusions": [
-            {
-                "true": classes[true],
-                "predicted": classes[predicted],
-                "share": float(count / counts[true].sum()),
-            }
-            for (true, predicted), count in mistakes.items()
+            {"true": classes[true], "predicted": classes[named], "share": float(count / counts[true].sum())}
+            for (true, named), count in mistakes.items()
         ],
         "examples": len(table),
         "temperature": temperature,
         "calibration_error": {
-            name: calibration_error(softmax(logits / each, axis=1), labels)
-            for name, each in (("before", 1), ("after", temperature))
+            name: calibration_error(each.probabilities, each.labels)
+            for name, each in (("before", answers), ("after", calibrated))
         },
     }
 
 
-def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+class _Domains:
+    """The held-out examples. Each domain counts the same, unless it is small or its examples are weighted."""
+
+    def __init__(self, held_out: pd.DataFrame) -> None:
+        self._rows = held_out.groupby("domain", sort=False).indices
+        self._folds, self._labels = held_out["fold"].to_numpy(), held_out["label"].to_numpy()
+        sizes = held_out.groupby("domain")["label"].transform("size")
+        self._weights = (held_out["weight"] * sizes.clip(upper=_FULL_WEIGHT) / sizes).to_numpy(float)
+
+    def answers(self, probabilities: np.ndarray) -> Answers:
+        return Answers(probabilities, self._labels, self._weights)
+
+    def predicted(self, answers: Answers, goal: Goal) -> np.ndarray:
+        """Each fold is decided by the others' answers, since a threshold flatters the examples that chose it."""
+        predicted = np.empty(len(self._labels), int)
+        for fold in np.unique(self._folds):
+            own = self._folds == fold
+            predicted[own] = decided(answers.probabilities[own], goal.decision(answers[~own]))
+        return predicted
+
+    def score(self, answers: Answers, predicted: np.ndarray, goal: Goal) -> Estimate:
+        """The mean over the domains that have one. If most lack it, having a single class, one score of all."""
+        scores = {name: goal.score(answers[rows], predicted[rows]) for name, rows in self._rows.items()}
+        scores = {str(name): score for name, score in scores.items() if not np.isnan(score)}
+        if 2 * len(scores) <= len(self._rows):
+            return Estimate(goal.score(answers, predicted), {})
+        weights = np.array([self._weights[self._rows[name]].sum() for name in scores])
+        weights /= weights.sum()
+        return Estimate(float(weights @ list(scores.values())), scores, weights.tolist())
+
+
+def _calibrated(answers: Answers) -> tuple[float, Answers]:
+    logits = np.log(answers.probabilities.clip(min=1e-30), dtype=float)
+    temperature = fit_temperature(logits, answers.labels, answers.weights)
+    return temperature, replace(answers, probabilities=softmax(logits / temperature, axis=1))
+
+
+def fit_temperature(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None) -> float:
     """The number to divide the logits by that makes the labels likeliest (Guo et al., 2017)."""
 
     def loss(log_temperature: float) -> float:
-        return -log_softmax(logits / np.exp(log_temperature), axis=1)[np.arange(len(labels)), labels].mean()
+        likelihoods = log_softmax(logits / np.exp(log_temperature), axis=1)[np.arange(len(labels)), labels]
+        return -np.average(likelihoods, weights=weights)
 
     return float(np.exp(minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method="bounded").x))
 
@@ -78,47 +138,3 @@ def calibration_error(probabilities: np.ndarray, labels: np.ndarray) -> float:
     bands = (confidence * _BINS).astype(int).clip(max=_BINS - 1)
     gaps = np.bincount(bands, confidence - (probabilities.argmax(1) == labels))
     return float(np.abs(gaps).sum() / len(labels))
-
-
-def summary_lines(description: Mapping[str, Any]) -> Iterator[str]:
-    made, found = description["fit"], description["estimate"]
-    members = [f"{each['members']} × {each['name']}" for each in made["recipes"] if each["members"]]
-    dataset = description["dataset"] + " (simulated)" * description["simulated"]
-    but = " but its test environments" * bool(made["test_accuracies"])
-    yield f"The model is {' + '.join(members)}, trained on all of {dataset}{but}."
-    yield from map(printable, backbone_lines(description))
-    if found:
-        interval = " (95% interval {:.1%} to {:.1%})".format(*found["interval"]) if found["interval"] else ""
-        yield f"Expected accuracy on a new domain: {found['accuracy']:.1%}{interval}"
-        baseline = found["baseline"]
-        yield printable(f"Baseline: always answering {baseline['class']} scores {baseline['accuracy']:.1%}")
-        if not found["beats_baseline"]:
-            yield "This model is NO BETTER than that baseline on a new domain: do not rely on it."
-        subjects = found["by_subject"].values()
-        yield (
-            f"Over {len(subjects)} held-out {_noun(found)}s: {min(subjects):.1%} to {max(subjects):.1%}, "
-            f"standard deviation {100 * found['subject_deviation']:.1f} points"
-        )
-        yield f"Macro-F1: {found['macro_f1']:.1%}"
-        for each in found["confusions"][:3]:
-            yield printable(f"Confused: {each['share']:.1%} of {each['true']} taken for {each['predicted']}")
-    for name, accuracy in made["test_accuracies"].items():
-        yield printable(f"Accuracy on the test environment {name}: {accuracy:.1%}")
-
-
-def page(description: Mapping[str, Any], model_name: str) -> str:
-    from domainbed.results.report.page import page_environment  # which imports matplotlib
-
-    found = description["estimate"]
-    template = page_environment().get_template("fit.html.jinja")
-    return template.render(
-        about=description,
-        made=description["fit"],
-        found=found,
-        noun=found and _noun(found),
-        model_name=model_name,
-    )
-
-
-def _noun(found: Mapping[str, Any]) -> str:
-    return "domain" if found["by_subject"].keys() == found["by_domain"].keys() else "subject"

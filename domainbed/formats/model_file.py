@@ -49,6 +49,7 @@ _MODEL = {
     "model_hparams": dict,
     "model_dict": dict,
     "model_step?": int,
+    "model_fill?": list,
     "members?": [dict],
     "original?": dict,
     "command?": str,
@@ -67,7 +68,17 @@ _DESCRIPTION = {
     "test_env?": int,
     "test_accuracy?": int | float,
 }
-_ADAPTATION = {"method": str, "input": str, "domains": [str], "examples": int, "used": int, "labels": dict}
+_ADDITIONS = {
+    "adaptation?": {
+        "method": str,
+        "input": str,
+        "domains": [str],
+        "examples": int,
+        "used": int,
+        "labels": dict,
+    },
+    "decision?": [int | float],
+}
 
 # Where algorithms keep them. ERM++ predicts with its averaged copy, so that comes first.
 FEATURIZER_PATHS = (
@@ -256,6 +267,10 @@ def _check_model(saved: Mapping[str, Any], path: _Path) -> None:
         )
         if not 0 < len(shape) <= _MOST_AXES or math.prod(shape) > _MOST_INPUT_VALUES:
             raise ValueError(f"no input has the shape {list(shape[:_MOST_AXES])}")
+        if fill := saved.get("model_fill"):
+            check_shape([each for each in fill if each is not None], [int | float], "model_fill")
+            if [len(fill)] != list(shape):
+                raise ValueError("it does not fill the gaps of its own columns")
         check_shape([*saved["model_dict"], *saved["model_hparams"]], [str], "a name")
         for name, value in saved["model_hparams"].items():
             check_size(name, value)
@@ -278,7 +293,7 @@ def _check_description(description: Any, saved: Mapping[str, Any], path: _Path) 
     """An exported model's description, which must agree with the model beside it."""
     with _calling_damaged(path):
         check_shape(description, _DESCRIPTION, "description")
-        check_shape(description, {"adaptation?": _ADAPTATION}, "description")
+        check_shape(description, _ADDITIONS, "description")
         if missing := {key.removesuffix("?") for key in _DESCRIPTION} - description.keys():
             raise ValueError(f"{min(missing)} is missing")
         if description["input_shape"] != saved["model_input_shape"]:
@@ -287,6 +302,8 @@ def _check_description(description: Any, saved: Mapping[str, Any], path: _Path) 
         check_shape(description["preprocessing"], {"magnitudes?": [([range(channels)], float, float, float)]})
         if names and len(names) != channels and description["preprocessing"]["kind"] in ("windows", "table"):
             raise ValueError("its channels and their names differ in number")
+        if len(description.get("decision") or description["class_names"]) != len(description["class_names"]):
+            raise ValueError("it does not weigh its own classes")
         if len(description["class_names"]) < saved["model_num_classes"]:
             raise ValueError("it has more classes than names for them")
         if len(description["preprocessing"].get("class_labels") or ()) > len(description["class_names"]):

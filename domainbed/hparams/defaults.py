@@ -146,13 +146,32 @@ def _robust(dataset: DatasetTraits) -> HParams:
 
 def _wearable(dataset: DatasetTraits) -> HParams:
     """Our best setting for sensor data: a pooled CNN, trained on windows as another wearer might make them."""
-    if dataset.family != "sensors":
-        raise DomainBedError(f"--preset wearable is for sensor data, and {dataset.name} is not.")
-    recipe: HParams = {"network": "PooledCNN", "pooled_statistics": True, "label_smoothing": 0.1}
-    recipe |= {"optimizer": "adamw", "lr": 5e-3, "weight_decay": 0.05, "adam_beta1": 0.9, "adam_beta2": 0.999}
-    recipe |= {"lr_warmup_steps": 50, "lr_cosine": True}
+    recipe = _for_windows("wearable", dataset) | {"network": "PooledCNN", "pooled_statistics": True}
     recipe |= {"augment_rotation": 0.3, "augment_rotation_optional": True, "augment_mix": "Moments"}
     return recipe | {"augment_gain": 0.2, "augment_speed": 0.1, "augment_shift": 0.05}
+
+
+def _spectrum(dataset: DatasetTraits) -> HParams:
+    """For vibration and other steady signals: a linear model of the log spectrum."""
+    return _for_windows("spectrum", dataset) | {"network": "LogSpectrum", "lr": 2e-2}
+
+
+def _spectrogram(dataset: DatasetTraits) -> HParams:
+    """For sound: a small network on the log spectrogram, under a changing level and tilt."""
+    return _for_windows("spectrogram", dataset) | {"network": "SpectrogramCNN"}
+
+
+def _for_windows(preset: str, dataset: DatasetTraits) -> HParams:
+    if dataset.family != "sensors":
+        raise DomainBedError(f"--preset {preset} is for sensor data, and {dataset.name} is not.")
+    recipe: HParams = {
+        "optimizer": "adamw",
+        "lr": 5e-3,
+        "weight_decay": 0.05,
+        "adam_beta1": 0.9,
+        "adam_beta2": 0.999,
+    }
+    return recipe | {"lr_warmup_steps": 50, "lr_cosine": True, "label_smoothing": 0.1}
 
 
 PRESETS: dict[str, Callable[[DatasetTraits], HParams]] = {
@@ -160,6 +179,8 @@ PRESETS: dict[str, Callable[[DatasetTraits], HParams]] = {
     "mixup_guided": _mixup_guided,
     "robust": _robust,
     "wearable": _wearable,
+    "spectrum": _spectrum,
+    "spectrogram": _spectrogram,
 }
 
 

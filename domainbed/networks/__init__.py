@@ -3,7 +3,7 @@
 `featurizer` chooses and builds a `Network` (`base`). They lie by the input that they take:
 
 - vectors: `dense`;
-- windows: `sensor`, which runs as C code through `sensor_kernels`, and `windows`;
+- windows: `sensor`, which runs as C code through `sensor_kernels`, `windows` and `spectral`;
 - images: `small_images`, and `pretrained`, whose models come from `backbones` and `hugging_face`.
 """
 
@@ -14,6 +14,7 @@ from domainbed.networks.featurizer import NETWORKS, Featurizer, WholeFish, get_n
 from domainbed.networks.pretrained import DinoV2, ResNet
 from domainbed.networks.sensor import SensorCNN
 from domainbed.networks.small_images import MNIST_CNN, Wide_ResNet
+from domainbed.networks.spectral import LogSpectrum, SpectrogramCNN
 from domainbed.networks.windows import ConvLSTM, PooledCNN, ResNet1D, SensorTransformer
 
 __all__ = [
@@ -27,12 +28,14 @@ __all__ = [
     "Featurizer",
     "Identity",
     "LinearProbe",
+    "LogSpectrum",
     "Network",
     "PooledCNN",
     "ResNet",
     "ResNet1D",
     "SensorCNN",
     "SensorTransformer",
+    "SpectrogramCNN",
     "Standardize",
     "WholeFish",
     "Wide_ResNet",

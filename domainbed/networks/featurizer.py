@@ -19,7 +19,7 @@ from domainbed.registry import REGISTRIES, plain_name, qualified_name, source_fi
 
 NETWORKS = [
     "MLP", "LinearProbe", "SensorCNN", "PooledCNN", "ResNet1D", "ConvLSTM", "SensorTransformer",
-    "MNIST_CNN", "Wide_ResNet", "ResNet", "DinoV2",
+    "LogSpectrum", "SpectrogramCNN", "MNIST_CNN", "Wide_ResNet", "ResNet", "DinoV2",
 ]  # fmt: skip
 _ADDED_LAYER = "standardize_inputs"
 

@@ -123,4 +123,4 @@ def mean_f1(hits: Any, mentions: Any) -> float:
 
     `hits` counts the right predictions, and `mentions` the labels plus the predictions.
     """
-    return float((2 * hits / mentions.clip(1)).sum() / (mentions > 0).sum())
+    return float((2 * hits / (mentions + (mentions == 0))).sum() / (mentions > 0).sum())

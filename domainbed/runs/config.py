@@ -127,6 +127,9 @@ class TrainConfig:
     selection_scores: str = flag(
         "on", "record the scores that selection methods measure",
         role=Role.DETAIL, choices=("on", "off"))
+    val_metric: str | None = flag(
+        None, "also record this, on the sources' validation splits together, as `val_metric`",
+        role=Role.DETAIL, choices=tuple(catalog.METRICS))
     precision: str = flag(
         "fp32", "tf32 and bf16 are faster on recent GPUs, and change the numbers",
         role=Role.PROTOCOL, choices=("fp32", "tf32", "bf16"))

@@ -4,13 +4,12 @@ import sys
 from pathlib import Path
 
 from domainbed import catalog
-from domainbed.errors import DomainBedError, warn
-from domainbed.features import backbone_lines
+from domainbed.errors import DomainBedError
 from domainbed.hparams.declaring import parse_hparams
 from domainbed.preparing.recipe import PREDICT_FLAGS, RECIPE_HELP
 from domainbed.runs.config import FLAGS
 from domainbed.scripts._command import Argv, Parser, add_plugins_flag, command, show
-from domainbed.system.outputs import MODEL, ONNX, check_output
+from domainbed.system.outputs import MODEL, check_no_stale_onnx, check_output
 
 
 def _parser() -> Parser:
@@ -53,24 +52,20 @@ def main(argv: Argv) -> None:
             raise DomainBedError(
                 f"--onnx would write {onnx_path}, which is the original's: name another --output."
             )
-        check_output(onnx_path, ONNX, "--onnx")
-    elif output.exists() and onnx_path.exists():
-        raise DomainBedError(f"{onnx_path} would no longer agree with {output}: add --onnx, or delete it.")
+    else:
+        check_no_stale_onnx(output)
 
     from domainbed.deployment import onnx_export
     from domainbed.deployment.adapting import adaptation_line
     from domainbed.deployment.model import load
 
     if as_onnx:
-        onnx_export.require_onnx()
+        onnx_export.check_onnx(onnx_path)
     model = load(path, **{name: options.pop(name) for name in ("plugins", "device", "backbone")})
     new = model.adapt(source, **options)
     lines = [adaptation_line(new.description["adaptation"])]
     if as_onnx:
-        difference = onnx_export.write_onnx(onnx_path, new.algorithm.cpu(), new.description)
-        lines.append(f"Wrote {onnx_path}; onnxruntime's logits are within {difference:.1g} of torch's")
-        if backbone_lines(new.description):
-            warn(f"{onnx_path} holds no backbone: it takes features, not images.")
+        lines.append(onnx_export.write_onnx(onnx_path, new))
     new.save(output)
     show([*lines, f"Wrote {output}. To measure it, predict on other data of the same domain."])
 

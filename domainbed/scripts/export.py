@@ -16,7 +16,7 @@ from domainbed.runs.folder import RunFolder
 from domainbed.runs.staleness import Staleness, require_fresh
 from domainbed.scripts._command import Argv, Parser, add_plugins_flag, command, show
 from domainbed.scripts._reading_flags import add_include_flag
-from domainbed.system.outputs import MODEL, ONNX, check_output
+from domainbed.system.outputs import MODEL, check_output
 
 _MOST_VERIFY_GAP = 0.02  # another device, or other batches for ARM and MTL, change a few predictions
 _CELL_FLAGS = (
@@ -70,7 +70,9 @@ def main(argv: Argv) -> None:
     if args.output.suffix != ".onnx":
         check_output(args.output, MODEL, inputs=filter(None, [args.model_file]))
     if args.onnx:
-        check_output(args.output.with_suffix(".onnx"), ONNX, "--onnx")
+        from domainbed.deployment.onnx_export import check_onnx
+
+        check_onnx(args.output.with_suffix(".onnx"))
     load_plugins(args.plugins)
     _export(args, None if args.model_file else _choose(args))
 
@@ -128,8 +130,6 @@ def _export(args: argparse.Namespace, choice: Choice | None) -> None:
     from domainbed.formats.model_file import read_model_file, write_export
     from domainbed.system.devices import pick_device
 
-    if args.onnx:
-        onnx_export.require_onnx()
     path, saved = chosen_model(choice) if choice else (args.model_file, read_model_file(args.model_file))
     manifest = RunFolder(path.parent).manifest()
     data_dir = args.data_dir or Staleness().data_dir(path.parent, manifest)
@@ -149,12 +149,8 @@ def _export(args: argparse.Namespace, choice: Choice | None) -> None:
                 "so it is not exported. Check --plugins and --data_dir, or leave out --verify."
             )
     if args.onnx:
-        onnx_path = args.output.with_suffix(".onnx")
-        algorithm = Model(saved, description, torch.device("cpu")).algorithm
-        difference = onnx_export.write_onnx(onnx_path, algorithm, description)
-        lines.append(f"Wrote {onnx_path}; onnxruntime's logits are within {difference:.1g} of torch's")
-        if backbone_lines(description):
-            warn(f"{onnx_path} holds no backbone: it takes features, not images.")
+        model = Model(saved, description, torch.device("cpu"))
+        lines.append(onnx_export.write_onnx(args.output.with_suffix(".onnx"), model))
     if args.output.suffix != ".onnx":
         write_export(
             args.output, with_sources(saved, description, data_dir, pick_device("auto")), description

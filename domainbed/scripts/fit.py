@@ -1,4 +1,4 @@
-"""Find the best model for a dataset, estimate its accuracy on a new domain, and write it with a report."""
+"""Find the best model for a dataset, estimate its score on a new domain, and write it with a report."""
 
 import shlex
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from domainbed.catalog import METRICS
 from domainbed.errors import DomainBedError
 from domainbed.flags import parse_duration, parse_test_envs
 from domainbed.hparams.declaring import parse_hparams
@@ -15,7 +16,7 @@ from domainbed.scripts._command import Argv, Parser, add_plugins_flag, command, 
 from domainbed.sweeping.definition import LAUNCH_FLAGS, Settings
 from domainbed.sweeping.folder import SweepFolder
 from domainbed.system import atomic
-from domainbed.system.outputs import MODEL, MODEL_REPORT, check_output
+from domainbed.system.outputs import MODEL, MODEL_REPORT, check_no_stale_onnx, check_output
 
 
 def _parser() -> Parser:
@@ -29,6 +30,17 @@ def _parser() -> Parser:
         type=Path,
         metavar="MODEL",
         help="the file to write, such as model.safetensors",
+    )
+    add("--onnx", action="store_true", help="also write MODEL with the ending .onnx, checked in onnxruntime")
+    add(
+        "--metric",
+        choices=list(METRICS),
+        help="what to choose and report by (accuracy; balanced_accuracy if a class is over 4 times another's size)",
+    )
+    add(
+        "--recall",
+        metavar="[CLASS=]SHARE",
+        help="set the threshold so as to find this share of the class (the rarest), as in 0.9",
     )
     add("--report", type=Path, metavar="FILE", help="the page to write (MODEL, ending in .html)")
     add(
@@ -51,7 +63,7 @@ def _parser() -> Parser:
         help="keep these out of everything, and test on them",
     )
     add("--recipes", nargs="+", default=(), metavar="NAME", help="try only these (all that suit the data)")
-    add("--steps", type=int, help="of a full run (1,501 for recordings, else 1,001)")
+    add("--steps", type=int, help="of a full run (1,001; 1,501 for most sensor windows)")
     add("--hparams", metavar="JSON", help="a JSON object of hyperparameters for every network")
     add("--device", default="auto", help=FLAGS["device"].help)
     add_plugins_flag(parser)
@@ -93,25 +105,42 @@ def main(argv: Argv) -> None:
         "command": shlex.join(["domainbed", "fit", *words]),
         **{
             name: getattr(flags, name)
-            for name in ("data_dir", "dataset", "steps", "skip_estimate", "device", "plugins")
+            for name in (
+                "data_dir",
+                "dataset",
+                "steps",
+                "skip_estimate",
+                "metric",
+                "recall",
+                "device",
+                "plugins",
+            )
         },
     }
 
-    from domainbed.fitting import estimate
-    from domainbed.fitting.procedure import Task, fit
+    import torch
+
+    from domainbed.deployment import onnx_export
+    from domainbed.deployment.model import Model
+    from domainbed.fitting import report
+    from domainbed.fitting.procedure import fit
+    from domainbed.fitting.task import Task
     from domainbed.formats.model_file import write_export
 
+    if flags.onnx:
+        onnx_export.check_onnx(output.with_suffix(".onnx"))
+    else:
+        check_no_stale_onnx(output)
     saved, description = fit(Task(**options, candidate_names=flags.recipes, work_dir=work_dir), started)
     check_output(page, MODEL_REPORT, "--report")  # again: hours may have passed
+    lines = list(report.summary_lines(description))
+    if flags.onnx:
+        model = Model(saved, description, torch.device("cpu"))
+        lines.append(onnx_export.write_onnx(output.with_suffix(".onnx"), model))
     write_export(output, saved, description)
-    atomic.write_text(page, estimate.page(description, output.name))
+    atomic.write_text(page, report.page(description, output.name))
     took = tqdm.format_interval(time.monotonic() - started)
-    show(
-        [
-            *estimate.summary_lines(description),
-            f"Wrote {output} and {page} in {took}. The runs are in {work_dir}.",
-        ]
-    )
+    show([*lines, f"Wrote {output} and {page} in {took}. The runs are in {work_dir}."])
 
 
 if __name__ == "__main__":

@@ -86,3 +86,9 @@ def check_output(path: Path, kind: Kind, flag: str = "--output", inputs: Iterabl
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
         raise DomainBedError(f"cannot write in {path.parent}: give {flag} in a writable folder.")
+
+
+def check_no_stale_onnx(model: Path) -> None:
+    """For a command that replaces `model` and writes no ONNX form of it."""
+    if model.exists() and (graph := model.with_suffix(".onnx")).exists():
+        raise DomainBedError(f"{graph} would no longer agree with {model}: add --onnx, or delete it.")

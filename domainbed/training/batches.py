@@ -94,11 +94,12 @@ class _Sampler:
         self._sampling = sampling
         self._indices = split.indices.numpy()
         self._seed = seed_hash(sampling.seed, split.env, split.name)
-        self._cumulative = None
+        weights = None if split.weights is None else split.weights.double().numpy()
         # The labels of a *uda* split are not the algorithm's to know.
         if sampling.class_balanced and not split.is_test:
             labels = split.labels.numpy()
-            self._cumulative = np.cumsum(1 / np.bincount(labels)[labels])
+            weights = (1 if weights is None else weights) / np.bincount(labels, weights)[labels]
+        self._cumulative = None if weights is None else weights.cumsum()
         self._epoch_order = functools.lru_cache(maxsize=2)(self._shuffled)
 
     def draw(self, step: int) -> tuple[np.ndarray, int]:

@@ -191,6 +191,7 @@ class _AugmentedWindows(Environment):
     def __init__(self, plain: Environment, strengths: Strengths, units: BodyUnits) -> None:
         self._plain, self._strengths, self._units = plain, strengths, units
         self.labels, self.recordings, self.quick = plain.labels, plain.recordings, plain.quick
+        self.weights = plain.weights
 
     def load(self, indices: Tensor, seed: int | None) -> Tensor:
         return self._plain.load(indices, seed)

@@ -105,6 +105,8 @@ def fit_standardization(algorithm: nn.Module, training: Sequence[Split], data: D
         if (data.attribute("preprocessing") or {}).get("kind") == "features":
             # A feature that hardly fires on a few images would outweigh all the others when it does.
             std = std.clamp(min=_LEAST_FEATURE_DEVIATION * std.median())
+        if (gaps := training[0].gaps) and gaps.present is not None:
+            std = std / gaps.present.sqrt()  # that of the values that are there
         for layer in layers:
             layer.set_statistics(mean, std)
 

@@ -114,6 +114,7 @@ class _Stage:
         self._setup, self._state = setup, state
         self._config = state.schedule.stage_config(state.stage, setup.config)
         self._splits = make_splits(setup.data, self._config, setup.device)
+        state.fill = gaps.stored() if (gaps := self._splits.all[0].gaps) else None
         self._training = with_mixing(self._splits.training, setup.hparams)
         self._printer = RecordPrinter()
         # On a CPU the model's own threads already use the run's cores.

@@ -173,6 +173,7 @@ class Publisher:
         contents = self._about_model | {
             "model_hparams": plain(self._hparams),
             "model_step": state.steps_done - 1,
+            **({"model_fill": state.fill} if state.fill else {}),
         }
         first, *others = (self._folder.path / name for name in names)
         with state.weight_average.applied(state.algorithm), atomic.replacing(first) as scratch:

@@ -31,6 +31,7 @@ from domainbed.runs.config import FLAGS, Role, TrainConfig, flag_names
 from domainbed.runs.folder import MANIFEST, RECORDS, RESUME, SELECTED, RunFolder, plain
 from domainbed.system import atomic
 from domainbed.training.averaging import WeightAverage
+from domainbed.training.gaps import Fill
 from domainbed.training.init_from import model_digest
 from domainbed.training.logs import Averages
 from domainbed.training.resolving import Resolved
@@ -61,6 +62,7 @@ class TrainingState:
     first_weights: dict[str, Any] | None = None  # what `--init_from` gave, until the next stage starts
     # Those that its first records lack. A run keeps the scores that it began with.
     newer_scores: frozenset[str] = frozenset()
+    fill: Fill | None = None  # of a table's gaps, in this stage
 
     def next_stage(self) -> "TrainingState":
         """A new start, which continues the same records."""
@@ -198,6 +200,8 @@ def saved_state(folder: RunFolder, hparams: HParams, device: torch.device) -> Tr
     if state is not None and size >= state.records_bytes:
         note(f"resuming after step {state.steps_done - 1}.")
         state.newer_scores = migrations.scores_newer_than(first[0])
+        for name, values in migrations.newer_tensors(state.algorithm._buffers).items():
+            state.algorithm.register_buffer(name, values)
         for module in state.algorithm.modules():  # today's code may read more hyperparameters than it holds
             if isinstance(own := getattr(module, "hparams", None), dict):
                 own.update(hparams | own)

@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from domainbed.algorithms._utils.ensemble import to_probabilities
 from domainbed.errors import DomainBedError
 from domainbed.guidance import Mix, mixup
 from domainbed.guidance.mixup import LINEAR
 from domainbed.model_selection.base import Method, measuring_methods
+from domainbed.results.metrics import Answers, Goal, decided
 from domainbed.runs.config import TrainConfig
 from domainbed.system.devices import to_device
 from domainbed.system.randomness import separate_streams
@@ -165,6 +168,8 @@ class Measurer:
                     tests.setdefault(split.env, {})[split.name] = outputs
                 elif split.name == "out":
                     validation.append(outputs)
+            if self._config.val_metric and validation:
+                figures |= _metric_figure(self._config.val_metric, joined(validation))
             if self._scores is not None:
                 figures |= self._scores.measure(
                     algorithm, snapshot, joined(validation) if validation else None, poll
@@ -206,6 +211,20 @@ class Measurer:
             [s.env for s in self._splits.unlabeled].index(split.env) if split.name == "uda" else split.env
         )
         return f"env{number}_{split.name}"
+
+
+def _metric_figure(metric: str, outputs: Outputs) -> dict[str, float]:
+    """Under the decision that is best for these examples. Where it is not defined, it is left out."""
+    probabilities, labels = (
+        to_probabilities(outputs.logits.float()).cpu().numpy(),
+        outputs.labels.cpu().numpy(),
+    )
+    if not np.isfinite(probabilities).all():
+        return {}
+    answers = Answers(probabilities, labels, np.ones(len(labels)))
+    goal = Goal(metric, np.bincount(labels, minlength=probabilities.shape[1]))
+    score = goal.score(answers, decided(probabilities, goal.decision(answers)))
+    return {} if math.isnan(score) else {"val_metric": score}
 
 
 def _mean_loss(parts: Sequence[Outputs]) -> float | None:

@@ -23,7 +23,9 @@ from domainbed.runs.config import TrainConfig
 from domainbed.system.devices import select_rows, to_device
 from domainbed.system.seeds import seed_hash
 from domainbed.training.data import Data
+from domainbed.training.gaps import Gaps
 
+_CHUNK = 4096
 _PROBES = 32
 _MOST_CANDIDATES = 20
 
@@ -47,6 +49,7 @@ class Split:
     device: torch.device
     is_test: bool
     mixer: Callable[[Tensor, Tensor, int], Tensor] | None = None  # given a batch, its labels and its seed
+    gaps: Gaps | None = None  # of a table
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -55,9 +58,14 @@ class Split:
     def labels(self) -> Tensor:
         return self.environment.labels[self.indices]
 
+    @property
+    def weights(self) -> Tensor | None:
+        return None if self.environment.weights is None else self.environment.weights[self.indices]
+
     def finish(self, loaded: Tensor, indices: Tensor, seed: int | None) -> Tensor:
         """The inputs, from what the environment loaded for `indices`."""
         x = self.environment.finish(to_device(loaded, self.device), seed)
+        x = self.gaps.filled(x) if self.gaps else x
         if self.mixer is None or seed is None:
             return x
         return self.mixer(x, self.environment.labels[indices], seed)
@@ -114,6 +122,11 @@ def make_splits(data: Data, config: TrainConfig, device: torch.device) -> Splits
             f"the recordings of {data.name} are too short to validate on windows that overlap no training "
             "window: prepare it with a shorter --window or a longer --stride, or give --holdout_fraction 0."
         )
+    if (data.attribute("preprocessing") or {}).get("kind") == "table" and splits.training:
+        gaps = Gaps.learned_from(
+            split.inputs(rows) for split in splits.training for rows in torch.arange(len(split)).split(_CHUNK)
+        )
+        return Splits([replace(split, gaps=gaps) for split in splits.all])
     return splits
 
 
@@ -288,6 +301,8 @@ class SplitPool:
         self._starts = (sizes.cumsum(0) - sizes).tolist()
         self.labels = torch.cat([split.labels for split in splits] or [sizes])
         self.domains = torch.arange(len(splits)).repeat_interleave(sizes)
+        weights = [split.weights for split in splits if split.weights is not None]
+        self.weights = torch.cat(weights) if weights else None
 
     def __len__(self) -> int:
         return len(self.labels)

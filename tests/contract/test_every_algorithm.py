@@ -41,7 +41,11 @@ def test_an_algorithm_of_the_peers_keeps_the_contract(name):
 
 
 def test_no_built_in_algorithm_is_left_out():
-    apart = {"Algorithm", "ParetoGuided", "SummaryTrees"}  # the last takes no gradient steps to check
+    apart = {
+        "Algorithm",
+        "ParetoGuided",
+        *catalog.CLASSICAL_ALGORITHMS,
+    }  # the last take no gradient steps to check
     defined = {
         name
         for name, value in vars(algorithms).items()

@@ -14,7 +14,7 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 
 import domainbed
 from domainbed.datasets.store import StoreWriter
-from domainbed.fitting import estimate, procedure
+from domainbed.fitting import procedure, report
 from domainbed.model_files import read_model_file, restore_algorithm
 
 CLASSES = ["<b>still</b>", "=moving"]
@@ -97,9 +97,7 @@ def test_the_estimate_comes_from_folds_that_never_saw_their_domain(tmp_path, cli
     assert f"{100 * expected:.1f}%" in page and "&lt;b&gt;still" in page and CLASSES[0] not in page
     assert "scores 50.0%" in said and "NO BETTER" not in said and "Do not rely" not in page
     worse = model.description | {"estimate": found | {"beats_baseline": False}}
-    assert "NO BETTER" in " ".join(estimate.summary_lines(worse)) and "Do not rely" in estimate.page(
-        worse, ""
-    )
+    assert "NO BETTER" in " ".join(report.summary_lines(worse)) and "Do not rely" in report.page(worse, "")
 
     records = {
         file: file.stat().st_mtime_ns for file in first.glob("model_runs/[rf][ai][cn]*/*/results.jsonl")

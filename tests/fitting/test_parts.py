@@ -1,22 +1,21 @@
-"""The choice, the budget, the estimate and the trees, against answers worked by hand or by scikit-learn."""
+"""The choice, the budget and the estimate, against answers worked by hand or by scikit-learn."""
 
+import dataclasses
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-from sklearn import ensemble, metrics
+from sklearn import metrics
 
 import domainbed
-from domainbed.algorithms.summary_trees import summary_statistics
-from domainbed.datasets import SimulatedWearable
-from domainbed.fitting.candidates import FAMILIES, Plan, Speeds, choose, within
+from domainbed.fitting.candidates import Plan, Speeds, Traits, candidates_for, choose, within
 from domainbed.fitting.estimate import calibration_error, estimate, fit_temperature
-from domainbed.model_files import read_model_file, restore_algorithm
+from domainbed.results.metrics import Goal
 from domainbed.runs.folder import RunFolder
 
-CANDIDATES = FAMILIES["sensors"].candidates  # wearable, gentle, robust, guided and trees
+MOTION = Traits("sensors", length=128, has_axes=True, classes=6, compares_domains=True)
+CANDIDATES = candidates_for(MOTION, ())  # wearable, gentle, robust, guided and trees
 
 
 @pytest.mark.parametrize(
@@ -59,14 +58,22 @@ def test_a_budget_shortens_the_runs_and_then_drops_the_race(capsys):
         within(whole, speeds, 100, 30)
 
 
-def test_the_estimate_of_a_few_examples():
-    held_out = pd.DataFrame(
-        {"domain": list("aaaabb"), "subject": list("ppqqrr"), "label": [0, 0, 0, 1, 1, 2]}
+def table(domains, labels):
+    return pd.DataFrame(
+        {"fold": domains, "domain": domains, "subject": domains, "label": labels, "weight": 1.0}
     )
+
+
+def test_the_estimate_of_a_few_examples():
+    held_out = table(list("aaaabb"), [0, 0, 0, 1, 1, 2]).assign(subject=list("ppqqrr"))
     predicted = [0, 1, 1, 1, 1, 2]
-    found = estimate(held_out, 0.1 + 0.7 * np.eye(3)[predicted], ["sit", "walk", "run"])
+    found = estimate(
+        held_out, 0.1 + 0.7 * np.eye(3)[predicted], ["sit", "walk", "run"], Goal("accuracy", np.ones(3))
+    )
     assert (found["accuracy"], found["by_subject"]) == (pytest.approx(4 / 6), {"p": 0.5, "q": 0.5, "r": 1})
     assert found["macro_f1"] == pytest.approx(metrics.f1_score(held_out["label"], predicted, average="macro"))
+    assert found["by_class"]["sit"] == {"examples": 3, "precision": 1, "recall": pytest.approx(1 / 3)}
+    assert found["by_class"]["walk"] == {"examples": 2, "precision": 0.5, "recall": 1}
     assert found["confusions"] == [{"true": "sit", "predicted": "walk", "share": 2 / 3}]
     # Four of six are right, so 0.8 : 0.1 : 0.1 should be 4 : 1 : 1, and 8^(1/T) = 4.
     assert found["temperature"] == pytest.approx(1.5, abs=1e-3)
@@ -77,10 +84,10 @@ def test_large_domains_weigh_alike_and_tiny_ones_by_their_size():
     sizes = {"large": 1000, "enough": 100, **dict.fromkeys("abcdefgh", 1)}
     domains = np.repeat(list(sizes), list(sizes.values()))
     labels = np.r_[np.arange(1000) % 5 == 0, np.arange(100) % 2, [1] * 8].astype(int)
-    held_out = pd.DataFrame({"domain": domains, "subject": domains, "label": labels})
-    found = estimate(held_out, np.tile([0.4, 0.6], (1108, 1)), ["no", "yes"])
+    held_out = table(domains, labels)
+    found = estimate(held_out, np.tile([0.4, 0.6], (1108, 1)), ["no", "yes"], Goal("accuracy", np.ones(2)))
     assert found["accuracy"] == pytest.approx((20 + 50 + 8) / 208)
-    assert found["baseline"] == {"class": "no", "accuracy": pytest.approx((80 + 50) / 208)}
+    assert found["baseline"] == {"class": "no", "score": pytest.approx((80 + 50) / 208)}
     assert not found["beats_baseline"]
 
 
@@ -93,16 +100,40 @@ def test_calibration():
     assert calibration_error(probabilities, np.array([0, 1, 0, 0])) == pytest.approx((0.45 + 0.45) / 2)
 
 
-def test_the_stored_trees_vote_as_scikit_learns_do(tmp_path, monkeypatch):
-    forests, fit = [], ensemble.ExtraTreesClassifier.fit
-    monkeypatch.setattr(ensemble.ExtraTreesClassifier, "fit", lambda *given: forests.append(fit(*given)))
-    flags = {"dataset": "SimulatedWearable", "algorithm": "SummaryTrees", "hparams": {"trees": 20}}
-    run = domainbed.train(
-        **flags, steps=3, selection_scores="off", eval="lean", device="cpu", output_dir=tmp_path
+def test_a_threshold_is_not_scored_on_the_domain_that_chose_it():
+    # Each site is parted perfectly by a threshold of its own, which at the other site names one class only.
+    ill = np.array([0.01, 0.01, 0.01, 0.05, 0.6, 0.6, 0.6, 0.9])
+    probabilities, goal = np.c_[1 - ill, ill], Goal("balanced_accuracy", np.array([6, 2]))
+    held_out = table(list("aaaabbbb"), [0, 0, 0, 1] * 2)
+    found = estimate(held_out, probabilities, ["well", "ill"], goal, logistic=probabilities[:, ::-1])
+    assert found["scores_by_domain"] == {"a": 0.5, "b": 0.5} and not found["beats_baseline"]
+    found = estimate(
+        held_out, probabilities, ["well", "ill"], Goal("auc", goal.counts), probabilities[:, ::-1]
     )
-    trees, (forest,) = restore_algorithm(read_model_file(run.path / "model.pkl")), forests
-    x = torch.stack([x for x, _ in SimulatedWearable(None, [0], {})[0]])
-    rows = torch.from_numpy(summary_statistics(x[:, :, 0].numpy(), trees.sensors.tolist()))
-    expected = forest.predict_proba(((rows - trees.scaling[0]) / trees.scaling[1]).numpy())
-    np.testing.assert_allclose(trees.predict(x).exp(), expected, atol=1.1e-4)
-    assert len(trees.sensors) and run.records()[-1]["env0_all_acc"] > 0.5
+    assert (found["score"], found["baseline"]["score"], found["logistic_regression"]) == (1, 0.5, 0)
+
+
+def test_domains_of_one_class_are_scored_together():
+    ill = np.array([0.1, 0.2, 0.3, 0.6, 0.5, 0.9])
+    held_out = table(list("aabbcc"), [0, 0, 0, 0, 1, 1])
+    found = estimate(held_out, np.c_[1 - ill, ill], ["well", "ill"], Goal("auc", np.array([4, 2])))
+    assert found["score"] == pytest.approx(7 / 8) and found["interval"] is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "names"),
+    [
+        ({}, "wearable gentle robust guided trees"),
+        (
+            {"has_axes": False, "compares_domains": False},
+            "wearable gentle robust spectrogram spectrum logistic trees",
+        ),
+        ({"has_axes": False, "length": 8000}, "spectrogram spectrum logistic trees"),
+        ({"family": "tables"}, "mlp mixed linear guided logistic boosting trees"),
+        ({"family": "tables", "classes": 100}, "mlp mixed linear guided logistic trees"),
+    ],
+)
+def test_each_kind_of_data_brings_its_candidates(changes, names):
+    data = dataclasses.replace(MOTION, **changes)
+    assert [each.name for each in candidates_for(data, ())] == names.split()
+    assert [each.name for each in candidates_for(data, ["guided"])] == ["guided"]

@@ -1,5 +1,7 @@
 """The built-in networks for sensors and tables, chosen by name."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -19,7 +21,7 @@ def build(name, shape, **hparams):
     return networks.Featurizer(shape, {"network": name, "pooled_statistics": True, **hparams})
 
 
-@pytest.mark.parametrize("name", FOR_WINDOWS)
+@pytest.mark.parametrize("name", [*FOR_WINDOWS, "LogSpectrum", "SpectrogramCNN"])
 @pytest.mark.parametrize("shape", [(1, 1), (2, 1, 2), (3, 7), (45, 1, 125), (2, 5001)])
 def test_short_and_long_windows_train_every_weight_in_the_default_layout(name, shape):
     network = build(name, shape)
@@ -53,12 +55,19 @@ def test_forward_and_second_derivatives_equal_finite_differences(name, shape):
     assert (slope * direction).sum().item() == pytest.approx(difference.item(), rel=1e-4)
 
 
-@pytest.mark.parametrize(("name", "shape"), CASES)
+@pytest.mark.parametrize(
+    ("name", "shape"), [*CASES, ("LogSpectrum", (2, 1, 100)), ("SpectrogramCNN", (2, 1, 1000))]
+)
 def test_onnxruntime_agrees(name, shape, tmp_path):
-    pytest.importorskip("onnxruntime")
+    onnxruntime = pytest.importorskip("onnxruntime")
     small = {"lstm_steps": 3, "transformer_depth": 1, "transformer_tokens": 4, "pooled_statistics": True}
     algorithm = algorithms.ERM(shape, 3, 2, {"lr": 0.1, "network": name, **small})
-    assert write_onnx(tmp_path / "m.onnx", algorithm, {"input_shape": shape, "algorithm": "ERM"}) < 1e-5
+    description = {"input_shape": shape, "algorithm": "ERM", "preprocessing": {"kind": "arrays"}}
+    model = SimpleNamespace(algorithm=algorithm, description=description, gaps=None, decision=None)
+    write_onnx(tmp_path / "m.onnx", model)
+    x = torch.randn(5, *shape)
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["logits"], {"inputs": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), algorithm.predict(x), atol=1e-4, rtol=0)
 
 
 def test_the_lstm_equals_torchs():

@@ -12,6 +12,8 @@ from domainbed.errors import UnknownNameError
 from domainbed.hparams import HParams
 from domainbed.registry import BUILT_IN, qualified_name
 
+_UNLISTED = (*catalog.PEER_ALGORITHMS, *catalog.CLASSICAL_ALGORITHMS)
+
 
 def get_algorithm_class(algorithm_name: str) -> Any:
     """The class called `algorithm_name` or `module:Class`. A user's class wins its name."""
@@ -21,7 +23,7 @@ def get_algorithm_class(algorithm_name: str) -> Any:
 def algorithm_names() -> list[str]:
     """The built-in algorithms, and then the plugins', each followed by its guided form if it has one."""
     listed = sys.modules["domainbed.algorithms"].ALGORITHMS  # to which forks append
-    return list(dict.fromkeys([*listed, *catalog.PEER_ALGORITHMS, *_plugin_names()]))
+    return list(dict.fromkeys([*listed, *_UNLISTED, *_plugin_names()]))
 
 
 def full_name(name: str) -> str:
@@ -76,9 +78,7 @@ def _find(name: str) -> Any:
     if assigned := _assigned(name):
         return assigned
     try:
-        return REGISTRY.get(
-            name, itertools.chain(catalog.ALGORITHMS, catalog.PEER_ALGORITHMS, _plugin_names())
-        )
+        return REGISTRY.get(name, itertools.chain(catalog.ALGORITHMS, _UNLISTED, _plugin_names()))
     except UnknownNameError as unknown:
         if not (unguided := unguided_name(name)):
             raise
