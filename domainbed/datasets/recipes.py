@@ -42,10 +42,10 @@ def class_names(store: Store) -> list[str]:
 
 
 def is_cut_by_a_recipe(preprocessing: Mapping[str, Any]) -> bool:
+    """Only the recipes of sliding windows have published splits to follow."""
     keys = ("pattern", "window", "stride")
-    return any(
-        all(preprocessing.get(key) == recipe.get(key) for key in keys) for recipe in _recipes().values()
-    )
+    sliding = (recipe for recipe in _recipes().values() if "stride" in recipe)
+    return any(all(preprocessing.get(key) == recipe.get(key) for key in keys) for recipe in sliding)
 
 
 @functools.cache

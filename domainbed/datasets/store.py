@@ -2,6 +2,7 @@
 
 A store is a folder with `dataset.json` and, per environment, flat little-endian files: `STEM.inputs`
 (float32) or, for images, `STEM.files` (a JSON string a line); `STEM.labels` and `STEM.recordings` (int64).
+A table's inputs, and no other kind's, hold NaN where a number is missing.
 Where environments are groups of subjects, `STEM.subjects` (int64) numbers each example's subject.
 Frozen features may have `STEM.views` (float32): for each example, those of its augmented copies; and
 `STEM.files`, the images that they came from.
@@ -170,7 +171,7 @@ class StoreWriter:
             for path in files:
                 self._digest(stem, "inputs").update(inspect_image(path).digest)
         else:
-            self._append(stem, "inputs", _finite(inputs, environment))
+            self._append(stem, "inputs", _finite(inputs, environment, self._kind == "table"))
         if len(files):
             with open(self._staging / f"{stem}.files", "a") as file:
                 file.writelines(json.dumps(os.path.abspath(path)) + "\n" for path in files)
@@ -273,9 +274,9 @@ def natural_order(name: str) -> tuple[list[Any], str]:
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
 
 
-def _finite(inputs: Any, environment: str) -> np.ndarray:
+def _finite(inputs: Any, environment: str, may_be_missing: bool = False) -> np.ndarray:
     with np.errstate(over="ignore"):
         values = np.ascontiguousarray(inputs, _FLOAT)
-    if not np.isfinite(values).all():
+    if np.isinf(values).any() if may_be_missing else not np.isfinite(values).all():
         raise DomainBedError(f"{environment} has values that are missing, infinite or too large for float32.")
     return values

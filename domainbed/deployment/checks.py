@@ -145,16 +145,19 @@ class _Tally:
     """Of one subject in one file: sums over its examples."""
 
     examples: int = 0
-    rows: int = 0
-    means: Any = 0.0  # by channel
+    rows: int = 0  # of each
+    filled: Any = 0  # by channel: the examples that have a value
+    means: Any = 0.0
     squares: Any = 0.0
     large: Any = 0  # by sensor: the examples in which it is beyond its `most`
     movement: Any = 0  # by channel: those in which its body unit moves; in which it is faint then; and flat
 
     @property
     def moments(self) -> _Moments:
-        mean = self.means / self.examples
-        return _Moments(mean, np.sqrt(np.maximum(self.squares / self.examples - mean**2, 0)))
+        """NaN for a channel with too few values to judge."""
+        count = np.where(self.filled * self.rows >= FEWEST_ROWS, self.filled, np.nan)
+        mean = self.means / count
+        return _Moments(mean, np.sqrt(np.maximum(self.squares / count - mean**2, 0)))
 
 
 class UnitCheck:
@@ -182,9 +185,10 @@ class UnitCheck:
         sizes = ((np.sqrt(squares[:, each.channels].sum(axis=1)), each.most) for each in self._sensors)
         tally = self._tallies.setdefault((file, subject), _Tally())
         tally.examples += len(values)
-        tally.rows += len(values) * values.shape[1]
-        tally.means += means.sum(axis=0)
-        tally.squares += squares.sum(axis=0)
+        tally.rows = values.shape[1]
+        tally.filled += (~np.isnan(means)).sum(axis=0)
+        tally.means += np.nansum(means, axis=0)
+        tally.squares += np.nansum(squares, axis=0)
         tally.large += np.array(
             [((size > most) & (size != 1)).sum() for size, most in sizes]
         )  # 1: a rare yes
@@ -194,7 +198,7 @@ class UnitCheck:
         """The first fault, with its remedy. `is_scaled` is whether --scale is in use already."""
         subjects = Counter(file for file, _ in self._tallies)
         for (file, subject), tally in self._tallies.items():
-            if tally.rows < FEWEST_ROWS:
+            if tally.examples * tally.rows < FEWEST_ROWS:
                 continue
             name = f"subject {subject}" if subjects[file] > 1 else file or "the input"
             moving, faint, flat = tally.movement
@@ -253,8 +257,10 @@ class UnitCheck:
     def _rescaled(self, tally: _Tally, faint: np.ndarray) -> Iterator[tuple[tuple[int, ...], float]]:
         """Channels that seem to be in another unit, and how many times their size in training they have."""
         size, trained = tally.moments.size, self._trained
-        for (channels, usual, least, _), large in zip(self._sensors, tally.large > _SHARE * tally.examples):
-            own = float(np.linalg.norm(size[channels]))
+        for (channels, usual, least, _), count in zip(self._sensors, tally.large):
+            if np.isnan(own := float(np.linalg.norm(size[channels]))):
+                continue
+            large = count > _SHARE * tally.filled[channels].min()
             if large and trained and trained.std[channels].all():
                 ratios = size[channels] / trained.size[channels]
                 if (ratios > ratios.max() / _SCATTERED).sum() == 1:  # one axis, and not its sensor

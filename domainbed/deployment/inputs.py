@@ -29,7 +29,7 @@ from domainbed.preparing.recipe import (
     read_recipe,
     settings_from,
 )
-from domainbed.preparing.stages import Examples
+from domainbed.preparing.stages import MISSING_VALUE, Examples
 from domainbed.preparing.units import Scales
 from domainbed.runs.folder import check_shape
 
@@ -74,7 +74,9 @@ class Inputs:
             if recipe.clips == "stretch"
             else preprocessing.get("time_step") or (rate and 1 / rate) or None
         )
-        self.reader = Reader(recipe, settings_from(FileFormat, options), predicting=True, trained_step=step)
+        self.reader = Reader(
+            recipe, settings_from(FileFormat, options), predicting=True, trained_step=step, trained_rate=rate
+        )
         self._units = checks.UnitCheck(algorithm, description)
         if "scale" in self._given:
             Scales(Recipe(scale=self._given["scale"]).scale).check_channels(channels or ())
@@ -92,28 +94,37 @@ class Inputs:
             )
         file = None
         for file, examples in batches:
-            checks.check_flags_took(reader, self._given, file)
-            if reader.schema.kind in ("windows", "table"):
-                codes = np.unique(examples.domain)
-                for code, subject in zip(codes, reader.names.spelt("domain", codes)):
-                    self._units.observe(examples.inputs[examples.domain == code], file, subject)
+            self.observe(file, examples)
             yield file, examples
         if file is None:
             raise summary.nothing_found(
                 "the DataFrame" if isinstance(source, pd.DataFrame) else source, reader
             )
 
+        self.check()
+        summary.warn_of_reading(reader)
+        if reader.schema.kind == "table" and (count := reader.notes.dropped.total()):
+            cause = f", as values are missing in {listing(+reader.notes.missing)}" * bool(
+                reader.notes.dropped[MISSING_VALUE]
+            )
+            warn(f"no prediction for {counted(count, 'row')}{cause}.")
+
+    def observe(self, file: str, examples: Examples) -> None:
+        reader = self.reader
+        checks.check_flags_took(reader, self._given, file)
+        if reader.schema.kind in ("windows", "table"):
+            codes = np.unique(examples.domain)
+            for code, subject in zip(codes, reader.names.spelt("domain", codes)):
+                self._units.observe(examples.inputs[examples.domain == code], file, subject)
+
+    def check(self) -> None:
+        """Stop if what has been read and observed is unfit for the model."""
+        reader = self.reader
         reader.check()
         checks.check_columns(reader)
         checks.check_rate(reader, "source_rate" in self._given)
         if problem := self._units.problem(bool(reader.recipe.scale)):
             reader.file_format.stop("units", problem)
-        summary.warn_of_reading(reader)
-        if reader.schema.kind == "table" and (count := reader.notes.dropped.total()):
-            cause = f", as values are missing in {listing(+reader.notes.missing)}" * bool(
-                +reader.notes.missing
-            )
-            warn(f"no prediction for {counted(count, 'row')}{cause}.")
 
     def tensor(self, inputs: np.ndarray) -> Tensor:
         """From `Examples.inputs` to a batch for the network."""
@@ -145,7 +156,8 @@ def _stored_recipe(preprocessing: Mapping[str, Any], channels: list[str] | None,
         for name in ("time_step", "rate_hz"):
             if preprocessing.get(name) is not None and not 0 <= preprocessing[name] < 1e300:
                 raise ValueError(f"{name} is out of range")
-        recipe = settings_from(Recipe, {**preprocessing, "channels": channels})
+        # A model that does not say that it keeps gaps has nothing to fill them with.
+        recipe = settings_from(Recipe, {"missing": "drop", **preprocessing, "channels": channels})
         if preprocessing["kind"] == "windows" and recipe.window not in (None, shape[-1]):
             raise ValueError("its window is not as long as its input")
         Scales(recipe.scale)
@@ -164,7 +176,9 @@ def _overridden(stored: Recipe, options: Mapping[str, Any], model_rate: float | 
         given = {"rate": stored.stated_rate(), **given}
     elif "source_rate" in given and model_rate:
         given = {"rate": model_rate, **given}
-    if stored.window and not stored.clips:  # true labels must not decide where windows fall
+    if stored.window and not (
+        stored.clips or stored.at_events
+    ):  # true labels must not decide where windows fall
         given = {"window_label": "majority", **given}
     if "time" in given and "source_rate" not in given:
         given["source_rate"] = ()

@@ -79,9 +79,9 @@ class Segmenter:
 
     def __init__(self, predictions: Predictions, smoothing: float) -> None:
         recipe = predictions.reader.recipe
-        if not recipe.window or recipe.clips:
+        if not recipe.window or recipe.clips or recipe.at_events:
             raise DomainBedError(
-                "segments need a model of recordings that are cut into windows, and this is not one."
+                "segments need a model of recordings that are cut into sliding windows, and this is not one."
             )
         if not 0 <= smoothing < np.inf:
             raise DomainBedError(

@@ -1,5 +1,6 @@
 """Examples that come whole: the arrays of an `.npz` file, and images in folders or listed in a table."""
 
+import os
 import re
 import zipfile
 from pathlib import Path, PureWindowsPath
@@ -55,12 +56,15 @@ def read_arrays(
     for start in range(0, len(inputs), size):
         places = start + np.flatnonzero(kept[start : start + size])
         with np.errstate(over="ignore"):
-            batch = declared_missing(inputs[places][:, channels], recipe.missing_values).astype(np.float32)
+            batch = declared_missing(inputs[places][:, channels], recipe.missing_numbers()).astype(np.float32)
+        for place, name in enumerate(schema.channels or () if recipe.missing_values else ()):
+            batch[:, place] = declared_missing(batch[:, place], recipe.missing_numbers(name))
         if inputs.ndim == 4 and inputs.dtype == np.uint8:
             batch /= 255
         flat = batch.reshape(len(batch), inputs[0, channels].size)
         missing, infinite = np.isnan(flat).any(axis=1), np.isinf(flat).any(axis=1)
-        if (refused := infinite if recipe.missing == "drop" else infinite | missing).any():
+        missing &= not (recipe.keeps_gaps and schema.kind == "table")
+        if (refused := infinite | missing if recipe.missing in ("error", "interpolate") else infinite).any():
             raise DomainBedError(
                 f"{path}: {key}[{places[refused.argmax()]}] holds a missing or infinite value. Mend or remove it."
             )
@@ -169,6 +173,8 @@ def listed_images(parser: RowParser, parts: list[int | str]) -> Stage[Examples]:
     parser.schema.columns.setdefault(
         "path", parser.table.names[column] if len(parts) < 3 else parser.recipe.path or ""
     )
+    folder = parser.file.path.parent
+    root: Path | None = None
     for block in parser.table.blocks():
         parser.notes.add_bad_rows(parser.table.source, np.array(block.bad, int))
         block = block.where(~np.isin(block.rows, block.bad))
@@ -178,12 +184,28 @@ def listed_images(parser: RowParser, parts: list[int | str]) -> Stage[Examples]:
         for place in np.flatnonzero(kept):
             cells = (part if isinstance(part, str) else block.columns[part][place].as_py() for part in parts)
             name = "".join("" if cell is None else str(cell).strip() for cell in cells)
-            spellings = (parser.file.path.parent / way for way in (name, PureWindowsPath(name).as_posix()))
-            paths[place] = next((path for path in spellings if path.is_file()), None)
+            root = root or _root_of(name, folder)
+            paths[place] = _image_at(root, name)
             if paths[place] is None:
                 problem = (
-                    f"there is no file {name!r}. Paths are absolute, or start from the manifest's folder."
+                    f"there is no file {name!r} in {root}. If the paths start elsewhere, put that folder "
+                    "before their column: --path '../images/{path}'."
                 )
                 raise parser.table.error(block.rows[place], column, problem)
         yield Examples.whole(paths, block.rows, codes)[kept]
     return parser.notes
+
+
+def _image_at(folder: Path, name: str) -> Path | None:
+    spellings = (folder / way for way in (name, PureWindowsPath(name).as_posix()))
+    return next((path for path in spellings if path.is_file()), None)
+
+
+def _root_of(name: str, folder: Path) -> Path:
+    """Where a manifest's paths start: in its own `folder`, or else in the only one nearby that has this image."""
+    if _image_at(folder, name):
+        return folder
+    above = Path(os.path.abspath(folder)).parent
+    nearby = [above, *above.glob("*/"), *folder.glob("*/")]
+    having = [other for other in nearby if os.access(other, os.X_OK) and _image_at(other, name)]
+    return having[0] if len(having) == 1 else folder

@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from domainbed.errors import DomainBedError, suggestion
-from domainbed.preparing.names import column_key, listing, tidy
+from domainbed.preparing.names import column_key, fits, listing, tidy
 from domainbed.preparing.recipe import check_column_count
 
 BLOCK_BYTES = 1 << 20
@@ -54,12 +54,15 @@ class Table:
     """`source` names the table in messages."""
 
     separator = ","
+    rate: float | None = None  # of its rows, a second, where the file states it in place of a clock
+    nominal: Collection[int] = ()  # the columns that the file declares to be categories
 
     def __init__(self, source: Path | str, names: Sequence[str]) -> None:
         check_column_count(source, len(names))
         self.source = source
         self.skipped: Counter[str] = Counter()  # rows that are not data, by kind
         self.hidden: set[int] = set()  # columns to pass over without a word
+        self.edits: list[Callable[[list[pa.Array]], None]] = []  # each replaces columns of every block
         self.rename(names)
 
     def rename(self, names: Sequence[str]) -> None:
@@ -73,7 +76,7 @@ class Table:
     @functools.cached_property
     def first(self) -> Block:
         """The block by which the columns are judged."""
-        self._rest = self._read()
+        self._rest = map(self._edited, self._read())
         if (first := next(self._rest, None)) is None:
             raise DomainBedError(f"{self.source} has no rows: export it again.")
         return first
@@ -85,13 +88,21 @@ class Table:
     def _read(self) -> Iterator[Block]:
         raise NotImplementedError
 
+    def _edited(self, block: Block) -> Block:
+        for edit in self.edits:
+            edit(block.columns)
+        return block
+
     def find(self, name: str) -> int | None:
-        """The place of a column, whatever its letter case and spacing."""
+        """The place of a column, whatever its letter case and spacing. `*` is any text."""
         places = self._exact.get(tidy(name)) or self._loose.get(column_key(name)) or []
+        if not places and "*" in name:
+            places = [place for place, own in enumerate(self.names) if fits(own, name)]
         if len(places) > 1:
             raise DomainBedError(
                 f"{self.source}: columns {' and '.join(str(place + 1) for place in places)} "
-                f"share the name {name!r}. Rename them, or, if the header is a lower row, pass --skip_rows."
+                f"share the name {name!r}. Rename them, or choose others with --channels; or, if the header is a "
+                "lower row, pass --skip_rows."
             )
         return places[0] if places else None
 
@@ -218,12 +229,9 @@ class NumberReader:
     def _find_decimal(self, cells: pa.Array) -> str | None:
         if not any(pc.match_substring(cells, mark).true_count for mark in ".,"):
             return None  # whole numbers, such as a clock's, are asked again in every block
-        for some in (cells[:: 1 + len(cells) // _SAMPLE], cells):
-            unclear = {mark: pc.match_substring_regex(some, _EITHER_WAY % mark) for mark in ".,"}
-            decimals = {mark: pc.match_substring_regex(some, _DECIMAL % (mark, mark)) for mark in ".,"}
-            votes = {mark: decimals[mark].true_count - unclear[mark].true_count for mark in ".,"}
-            if any(votes.values()):
-                return max(votes, key=votes.__getitem__)
+        if shown := _decimal_shown(cells[:: 1 + len(cells) // _SAMPLE]) or _decimal_shown(cells):
+            return shown
+        unclear = {mark: pc.match_substring_regex(cells, _EITHER_WAY % mark) for mark in ".,"}
         # A file parted by semicolons usually comes from a country where `1.234` is a whole number.
         for mark in ",." if self._separator == ";" else ",":
             if unclear[mark].true_count:
@@ -254,12 +262,31 @@ class NumberReader:
             problem = (
                 f" with the decimal mark {decimal!r}. Mend it"
                 if re.search(r"\d", cell)
-                else ". If the column holds categories, name it in --categories; otherwise mend it"
+                else ". If it stands for a missing value, name it in --missing_values; if the column holds "
+                "categories, name that in --categories; otherwise mend it"
             )
             advice = "empty the cell, or leave the column out of --channels."
             raise BadCell(place, f"{cell[:60]!r} is not a number{problem}, {advice}", wrong.to_numpy(False))
         plain = pc.replace_substring(pc.replace_substring_regex(spelt, thousands, ""), ",", ".")
         return plain.cast(pa.float64())
+
+
+def _decimal_shown(cells: pa.Array) -> str | None:
+    """The mark that most of the cells show, of those that can be read in only one way."""
+    votes = {
+        mark: pc.match_substring_regex(cells, _DECIMAL % (mark, mark)).true_count
+        - pc.match_substring_regex(cells, _EITHER_WAY % mark).true_count
+        for mark in ".,"
+    }
+    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
+
+
+def differ_in_decimals(columns: Sequence[pa.Array]) -> bool:
+    """As where typed cells have a decimal comma, and calculated ones a point."""
+    texts = [column.slice(0, _SAMPLE) for column in columns if column.type == pa.string()]
+    if not (texts and pc.match_substring(pa.concat_arrays(texts), ",").true_count):
+        return False
+    return {".", ","} <= {_decimal_shown(trimmed(cells)) for cells in texts}
 
 
 def declared_missing(values: np.ndarray, codes: Sequence[float]) -> np.ndarray:

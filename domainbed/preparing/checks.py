@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -77,12 +78,16 @@ def _recoded_label(store: Store) -> str | None:
         return None
     rows, labels, domains = _sample_of_rows(store)
     names = store.channel_names or [str(place) for place in range(rows.shape[1])]
-    if copies := [names[place] for place in _copies_of(labels, rows)]:
+    categories = store.preprocessing.get("categories") or ()
+    columns = [next((one for one in categories if name.startswith(f"{one}=")), name) for name in names]
+    copies = [columns[place] for place in _copies_of(labels, rows)]
+    copies += [one for one in categories if _spells_out(labels, rows[:, np.array(columns) == one])]
+    if copies := list(dict.fromkeys(copies)):
         return (
-            f"the channel {copies[0]} has one value in nearly all rows of each class, and not the same in all, so "
-            f"it may be a copy of the label. To leave out {', '.join(copies[:12])}, name the others with --channels."
+            f"the values of {copies[0]} go with the classes in nearly all rows, so it may be a copy of the label. "
+            f"Leave it out with --ignore_columns {shlex.join(copies[:12])}, or name the others with --channels."
         )
-    if copies := [names[place] for place in _copies_of(domains, rows)]:
+    if copies := list(dict.fromkeys(columns[place] for place in _copies_of(domains, rows))):
         note(f"Constant within each domain, so of no help on a new one: {', '.join(copies[:12])}.")
     return None
 
@@ -114,25 +119,46 @@ def _sample_of_rows(store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _copies_of(codes: np.ndarray, rows: np.ndarray) -> list[int]:
     """The channels that have one value for each of the codes, but not one for all."""
-    _, which, sizes = np.unique(codes, return_inverse=True, return_counts=True)
-    values = np.array([np.median(rows[which == code], axis=0) for code in range(len(sizes))])
-    suspects, ripple = np.arange(rows.shape[1]), _RIPPLE * np.ptp(values, axis=0)
-    for code, value in enumerate(values):
+    which = np.unique(codes, return_inverse=True)[1]
+    by_code = pd.DataFrame(rows).groupby(which)  # which passes over missing values
+    values, sizes = by_code.median().to_numpy(), by_code.count().to_numpy()
+    suspects = np.flatnonzero(sizes.any(axis=0))
+    ripple = _RIPPLE * (np.fmax.reduce(values) - np.fmin.reduce(values))
+    for code, (value, size) in enumerate(zip(values, sizes)):
         off = np.abs(rows[which == code][:, suspects] - value[suspects])
-        is_exact = (off <= 1e-6 * np.abs(value[suspects])).mean(axis=0) > 0.5
-        suspects = suspects[is_exact & ((off <= ripple[suspects]).mean(axis=0) >= _NEARLY_ALL)]
-    by_value = (pd.Series(sizes - 1).groupby(values[:, place]).sum() for place in suspects)
+        is_exact = 2 * (off > 1e-6 * np.abs(value[suspects])).sum(axis=0) < size[suspects].clip(1)
+        suspects = suspects[
+            is_exact & ((off <= ripple[suspects]).sum(axis=0) >= _NEARLY_ALL * size[suspects])
+        ]
+    by_value = (pd.Series(sizes[:, place] - 1).groupby(values[:, place]).sum() for place in suspects)
     # The commonest value is no evidence: a rare feature is 0 nearly everywhere.
     return [
         int(place) for place, size in zip(suspects, by_value) if size.sum() - size.max() >= _ENOUGH_REPEATS
     ]
 
 
+def _spells_out(labels: np.ndarray, channels: np.ndarray) -> bool:
+    """Whether a category's value tells the class: in the rows that have one, or with a gap as one more value."""
+    values = channels @ np.arange(1, channels.shape[1] + 1)
+    for counts in (pd.crosstab(values[kept], labels[kept]).to_numpy() for kept in (values >= 0, values > 0)):
+        if counts.size:
+            sizes, told = (
+                counts.sum(axis=0),
+                np.bincount(counts.argmax(axis=1), counts.max(axis=1), counts.shape[1]),
+            )
+            # A value's first row is no evidence, nor is the commonest class.
+            if (told >= _NEARLY_ALL * sizes).all() and sizes.sum() - sizes.max() - len(
+                counts
+            ) >= _ENOUGH_REPEATS / 2:
+                return True
+    return False
+
+
 def _copied_examples(store: Store) -> str | None:
     """A table's rows may have been saved again with fewer digits, so they are also compared coarsely."""
     if (problem := _shared_examples(store)) or store.kind != "table":
         return problem
-    spread = _sample_of_rows(store)[0].std(axis=0, dtype=float)
+    spread = pd.DataFrame(_sample_of_rows(store)[0], dtype=float).std(ddof=0).to_numpy()
     return _shared_examples(store, grain=np.where(spread > 0, spread, 1) / _GRAINS)
 
 
@@ -199,6 +225,8 @@ def _keys(store: Store, env: int, grain: np.ndarray | None) -> np.ndarray:
         values = inputs[start : start + size]
         if grain is not None:
             values = np.floor(values / grain + 0.5).astype(np.float32)
+        if store.kind == "table":  # NaN has many spellings in bits
+            values = np.where(np.isnan(values), np.float32(np.nan), values)
         rows = values.view(np.uint32) @ weights
         # The least hash of any run of rows, which a copy that was cut at other places mostly has too.
         runs = rows[:, : max(1, rows.shape[1] - _RUN + 1)]

@@ -24,6 +24,16 @@ _DAYS = (
     "%m/%d/%y", "%d.%m.%y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "",
 )  # fmt: skip
 _HOURS = ("%H:%M:%S.%f", "%H:%M:%S.%f%z", "%I:%M:%S.%f %p", "%H:%M", "%I:%M %p", "%M:%S.%f", "")
+DATE = r"\d{1,2}[-/.]\d{1,2}[-/.]\d\d(\d\d)?\b|\d{4}[-/.]\d{1,2}[-/.]\d{1,2}"
+TIME_OF_DAY = r"\d{1,2}:\d\d:\d\d([.,:]\d+)?( [AP]M)?|\d\d:\d\d|\d{1,2}:\d\d [AP]M"
+
+
+def are_all(cells: pa.Array, spelling: str) -> bool:
+    """Whether the first cells that are filled fit a regular expression."""
+    if cells.type != pa.string():
+        return False
+    filled = without_missing(cells.slice(0, STEPS_TO_JUDGE)).drop_null()
+    return 0 < len(filled) == pc.match_substring_regex(filled, f"^({spelling})$").true_count
 
 
 class TimeReader:

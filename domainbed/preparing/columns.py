@@ -3,24 +3,21 @@
 import contextlib
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from domainbed.datasets.store import natural_order
 from domainbed.errors import DomainBedError
 from domainbed.preparing.cells import (
     BadCell,
     Block,
     NumberReader,
     Table,
+    differ_in_decimals,
     distinct,
-    holds_number,
-    is_number_type,
-    looks_numeric,
-    without_missing,
 )
+from domainbed.preparing.choosing import A_TIME, Survey, choose_channels, is_missing
 from domainbed.preparing.clocks import STEPS_TO_JUDGE, TimeReader, is_same_rate
 from domainbed.preparing.files import DataFile
 from domainbed.preparing.names import (
@@ -28,44 +25,36 @@ from domainbed.preparing.names import (
     Vocabulary,
     column_key,
     find_name,
-    is_named,
     is_time_name,
     listing,
 )
-from domainbed.preparing.recipe import (
-    MAX_CLASSES,
-    MAX_SENSORS,
-    ROLES,
-    TICKS_PER_SECOND,
-    FileFormat,
-    Recipe,
-    check_example_size,
-)
+from domainbed.preparing.recipe import MAX_SENSORS, ROLES, FileFormat, Recipe, check_example_size
 from domainbed.preparing.stages import Notes
 
-A_TIME = "a time"
-_INDEX_NAME = re.compile(
-    r"|#|unnamed.*|_*index(_level_\d+_*)?|level_\d|(.*_)?(idx|id)|(row|sample|frame|packet|seq|sequence|subject"
-    r"|user|patient|participant|trial|session|recording|domain|label|class|activity)(_?(id|index|no|nr|num|number|counter))?"
-)
 _OWN_CLOCK = re.compile(r"time|[(\[][mµu]?s(ec)?[)\]]", re.IGNORECASE)
 _SAMPLE = 200
-_ENOUGH_TO_JUDGE = 8
 
 
 class Schema:
     """The columns that the first file settles, and later files must follow."""
 
-    def __init__(self, recipe: Recipe, file_format: FileFormat, predicting: bool) -> None:
+    def __init__(self, recipe: Recipe, file_format: FileFormat, predicting: bool, surveyed: Survey) -> None:
         self._recipe, self._format, self._predicting = recipe, file_format, predicting
+        self.surveyed = surveyed
         self.kind = ""  # of the examples, as the store calls it
         self.channels: Sequence[str] | None = recipe.channels
         self.columns: dict[str, str] = {}  # by role; also those of the time, the path and the sensor
         self.left_out: dict[str, str] = {}  # the other columns, and why
-        self.categories: dict[str, list[str]] = {}  # the channels of each column of --categories
+        self.categories = list(surveyed.categories or recipe.categories)  # columns
         self.sensors: SensorChannels | None = None
         self.clock: str | None = None  # a column that could be --time
         self.has_dates = False  # whether times are seconds since 1970, and not the file's own numbers
+        self.rates: dict[float, str] = {}  # that files state, each with the first such file
+        if self.channels and surveyed.categories:
+            own = {column_key(name): channels for name, channels in surveyed.categories.items()}
+            names = {column_key(name): name for name in [*surveyed.categories, *self.channels]}
+            order = dict.fromkeys(map(column_key, [*self.channels, *surveyed.categories]))
+            self.channels = [channel for key in order for channel in own.get(key, [names[key]])]
         if recipe.sensors:
             self.settle_sensors(recipe.sensors)
 
@@ -76,24 +65,6 @@ class Schema:
     def settle_sensors(self, names: Sequence[str]) -> None:
         self.sensors = SensorChannels(names, self.channels)
         self.channels = self.sensors.channels
-
-    def settle_categories(self, tables: Iterable[Table]) -> None:
-        """Each value becomes a channel, so all must be known before the first row is read."""
-        limit = (MAX_CLASSES, "values: check that --categories names a column of categories.")
-        values = {name: Vocabulary(self._recipe.lookalikes, limit=limit) for name in self._recipe.categories}
-        for table in tables:
-            places = {name: table.require(name, "--categories") for name in values}
-            for block in table.blocks():
-                for name, place in places.items():
-                    with table.locating(block, [place]):
-                        name_codes(values[name], *distinct(block.columns[place]))
-        self.categories = {
-            name: [f"{name}={value}" for value in sorted(found.names, key=natural_order)]
-            for name, found in values.items()
-        }
-        if self.channels:
-            names = dict.fromkeys([*self.channels, *self.categories])
-            self.channels = [channel for name in names for channel in self.categories.get(name, [name])]
 
     def roles_in(self, table: Table, wanted: Mapping[str, str], is_lead: bool) -> dict[str, int]:
         """The places of the `wanted` columns. Of several sensors' files, only the lead needs labels."""
@@ -110,7 +81,7 @@ class Schema:
         """Those already settled, or else those that the `first` block shows. `taken` columns have other uses."""
         names = self.sensors.columns.get(sensor) if sensor and self.sensors else self.channels
         if names is None:
-            names, left_out = _choose_channels(table, first, taken, self._recipe, self.categories)
+            names, left_out = choose_channels(table, first, taken, self._recipe, self.surveyed)
             if sensor and self.sensors:
                 self.sensors.columns[sensor], left_out = names, self.left_out | left_out
             self.channels = self.sensors.channels if sensor and self.sensors else names
@@ -119,7 +90,9 @@ class Schema:
         # A sensor's column `x` may have the channel's full name, `acc_x`.
         full = {name: f"{sensor}_{name}" for name in names if sensor and table.find(name) is None}
         spelt = {name: other for name, other in full.items() if table.find(other) is not None}
-        channels = Channels(table, names, spelt, taken, self._recipe, self._format, self._predicting)
+        channels = Channels(
+            table, names, spelt, taken, self.categories, self._recipe, self._format, self._predicting
+        )
         reason = "not a channel" if self._recipe.channels else "not in the first file"
         for place in sorted(set(range(len(table.names))) - taken - set(channels.columns)):
             if (name := table.names[place]) and not self._of_a_sensor(name):
@@ -185,81 +158,6 @@ def keep_position(table: Table, position: str, positions: Sequence[str]) -> bool
     return True
 
 
-def _choose_channels(
-    table: Table, block: Block, taken: Collection[int], recipe: Recipe, categories: Mapping[str, list[str]]
-) -> tuple[list[str], dict[str, str]]:
-    """The channels' names, and why each other column is left out, judged from the first block."""
-    left_out = {}
-    sums = {name: [table.find(column) for column in columns] for name, columns in recipe.addends().items()}
-    sums = {name: places for name, places in sums.items() if any(place is not None for place in places)}
-    encoded = {table.require(name, "--categories"): values for name, values in categories.items()}
-    channels, taken = (
-        list(sums),
-        {*taken, *(place for places in sums.values() for place in places if place is not None)},
-    )
-    for place, name in enumerate(table.names):
-        if place in taken or place in encoded:
-            channels += encoded.get(place, [])
-            continue
-        reason = _why_not(table, block.columns[place], place, bool(recipe.window))
-        if reason is None:
-            channels.append(name)
-        elif name or reason != "empty":
-            left_out[name or f"column {place + 1}"] = reason
-    if not channels:
-        reasons = listing(f"{name} is {reason}" for name, reason in left_out.items())
-        raise DomainBedError(
-            f"{table.source} has no column that looks like a channel ({reasons or 'none is left'}): "
-            "name them with --channels."
-        )
-    return channels, left_out
-
-
-def _why_not(table: Table, cells: pa.Array, place: int, ordered: bool) -> str | None:
-    is_text = cells.type == pa.string()
-    cells = (without_missing(cells) if is_text else cells).drop_null().slice(0, _SAMPLE)
-    name = table.names[place]
-    if not len(cells):
-        return "empty"
-    if is_time_name(name) or pa.types.is_temporal(cells.type):
-        return A_TIME
-    if not name:
-        return "unnamed"
-    if is_named(name, _INDEX_NAME):
-        return "an index or identifier"
-    # A column that is partly numbers is a channel, so that its other cells are reported and not passed over.
-    if not (
-        5 * sum(map(holds_number, cells.to_pylist())) >= len(cells) if is_text else is_number_type(cells.type)
-    ):
-        return "text"
-    if is_text:  # such a cell, as of a second header, must not hide a clock
-        cells = cells.filter(pa.array(map(looks_numeric, cells.to_pylist()), pa.bool_()))
-    with contextlib.suppress(BadCell):
-        return _why_not_by_trend(NumberReader(None, ",").read(cells), name, place == 0, ordered)
-    return None
-
-
-def _why_not_by_trend(values: np.ndarray, name: str, leads: bool, ordered: bool) -> str | None:
-    """Counters and clocks rise from row to row, but for the few rows at which they start again."""
-    steps = np.diff(values)
-    is_unix = len(values) > 1 and any(
-        ((values > 1e9 * n) & (values < 2.2e9 * n)).all() for n in TICKS_PER_SECOND.values()
-    )
-    if ordered and is_unix and np.mean(steps >= 0) >= 0.9:  # a coarse clock stands still between its ticks
-        return A_TIME
-    if len(values) < _ENOUGH_TO_JUDGE or np.mean(steps > 0) < 0.9:
-        return None
-    if np.mean(steps == 1) >= 0.9:
-        return "a row counter"
-    if not ordered:
-        return None
-    if leads or values.min() > 1e9:
-        return A_TIME
-    if np.allclose(np.quantile(steps, [0.15, 0.85]), np.median(steps), rtol=0.01, atol=0):
-        return "rising evenly, as a clock does"
-    return None
-
-
 def own_clocks(table: Table) -> list[int]:
     """The time columns of a table in which each stands to the left of channels at a rate of their own."""
     steps = {}
@@ -285,18 +183,20 @@ class Channels:
         names: Sequence[str],
         spelt: Mapping[str, str],
         taken: Collection[int],
+        categories: Sequence[str],
         recipe: Recipe,
         file_format: FileFormat,
         predicting: bool,
     ) -> None:
         self._table, self.names = table, names
-        self._numbers = NumberReader(file_format.decimal, table.separator, recipe.missing_values)
+        self._recipe, self._decimal, self._predicting = recipe, file_format.decimal, predicting
+        self._readers: list[tuple[NumberReader, list[int]]] = []  # each with its places in `numeric`
         sums = {column_key(name): columns for name, columns in recipe.addends().items()}
         self._terms: dict[int, list[int]] = {}  # by channel, the columns to add
         self._categories: dict[int, dict[str, int]] = {}  # by column, the channel of each value
         for channel, name in enumerate(names):
-            if category := next((one for one in recipe.categories if name.startswith(f"{one}=")), None):
-                values = self._categories.setdefault(table.require(category, "--categories"), {})
+            if category := next((one for one in categories if name.startswith(f"{one}=")), None):
+                values = self._categories.setdefault(table.require(category, "a channel"), {})
                 values[name[len(category) + 1 :]] = channel
             elif column_key(name) in sums and not (predicting and table.find(name) is not None):
                 self._terms[channel] = [table.require(one, "--sums") for one in sums[column_key(name)]]
@@ -318,14 +218,29 @@ class Channels:
     def numbers(self, block: Block, usable: np.ndarray, bad: np.ndarray | None) -> np.ndarray:
         """(row, `numeric` column). Given `bad`, a row with an unreadable cell is marked there, and is no error."""
         numbers = np.empty((len(usable), len(self.numeric)))
-        # Columns of one type are parsed in one go, which wide tables need.
-        for kind in dict.fromkeys(block.columns[place].type for place in self.numeric):
-            alike = [index for index, place in enumerate(self.numeric) if block.columns[place].type == kind]
-            places = [self.numeric[index] for index in alike]
-            numbers[:, alike] = self._table.parsed(self._numbers.read, block, places, usable, bad).T
+        self._readers = self._readers or self._new_readers(block)
+        for reader, own in self._readers:
+            # Columns of one type are parsed in one go, which wide tables need.
+            for kind in dict.fromkeys(block.columns[self.numeric[index]].type for index in own):
+                alike = [index for index in own if block.columns[self.numeric[index]].type == kind]
+                places = [self.numeric[index] for index in alike]
+                numbers[:, alike] = self._table.parsed(reader.read, block, places, usable, bad).T
         return numbers
 
-    def values(self, block: Block, numbers: np.ndarray, notes: Notes) -> np.ndarray:
+    def _new_readers(self, first: Block) -> list[tuple[NumberReader, list[int]]]:
+        """Columns share a reader, and so a decimal mark, unless their marks or their codes for a gap differ."""
+        apart = not self._decimal and differ_in_decimals([first.columns[place] for place in self.numeric])
+        groups: dict[tuple[int, tuple[float, ...]], list[int]] = {}
+        for index, place in enumerate(self.numeric):
+            codes = tuple(self._recipe.missing_numbers(self._table.names[place]))
+            groups.setdefault((index * apart, codes), []).append(index)
+        return [
+            (NumberReader(self._decimal, self._table.separator, codes), own)
+            for (_, codes), own in groups.items()
+        ]
+
+    def values(self, block: Block, numbers: np.ndarray, usable: np.ndarray, notes: Notes) -> np.ndarray:
+        """A category that is missing, or new, is 0 in all its channels."""
         if self._is_plain:
             return numbers
         values = np.zeros((len(numbers), len(self.names)))
@@ -334,15 +249,18 @@ class Channels:
             values[:, channel] = numbers[:, [index[place] for place in places]].sum(axis=1)
         for place, channels in self._categories.items():
             names, which = distinct(block.columns[place])
-            known = list(channels)
-            encoded = np.zeros((len(names), len(known)))
-            for name, code in zip(names, encoded):
-                if not name:
-                    code[:] = np.nan
+            known, column = list(channels), self._table.names[place]
+            encoded, codes = np.zeros((len(names), len(known))), self._recipe.missing_numbers(column)
+            for name, code, count in zip(names, encoded, np.bincount(which[usable], minlength=len(names))):
+                if name not in known and is_missing(name, codes):
+                    # Where rows are dropped, `predict` still answers for a word that the model never met.
+                    if self._recipe.keeps_gaps or (name and self._predicting):
+                        notes.missing[column] += int(count)
+                    else:
+                        code[:] = np.nan
                 elif (found := find_name(name, known)) is not None:
                     code[found] = 1
                 else:
-                    column = self._table.names[place]
                     notes.remarks[
                         f"in training, {column} was never {{}}: read as none of its values.", name
                     ] = None

@@ -1,11 +1,12 @@
 """Which files to read, and what their paths say about them."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from domainbed.errors import DomainBedError
 from domainbed.preparing.names import listing, path_ends_with, tidy
@@ -15,11 +16,21 @@ from domainbed.system.image_folders import IMAGE_SUFFIXES
 PARQUET_SUFFIXES = (".parquet", ".pq")
 EXCEL_SUFFIXES = (".xlsx", ".xlsm")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+SOUND_SUFFIXES = (".wav", ".flac")
+EDF_SUFFIXES = (".edf", ".bdf")
+SIGNAL_SUFFIXES = (*SOUND_SUFFIXES, *EDF_SUFFIXES, ".hea")
 _SUFFIXES = {"tables": (".csv", ".tsv", *PARQUET_SUFFIXES), "arrays": (".npz",), "images": IMAGE_SUFFIXES}
 _TEXT = (".txt", ".dat", ".tab")
 # Beside CSV files these are notes, so each set is read only where there is none of those before it.
-_TABLES_IF_NOTHING_ELSE = (_TEXT, (".mat",), EXCEL_SUFFIXES, JSON_SUFFIXES)
-_FORMATS = "CSV and other text tables, Parquet, .xlsx, .mat, JSON, .npz and images"
+_TABLES_IF_NOTHING_ELSE = (
+    (".arff",),
+    (".svm", ".libsvm", ".svmlight"),
+    _TEXT,
+    (".mat",),
+    EXCEL_SUFFIXES,
+    JSON_SUFFIXES,
+)
+_FORMATS = "text tables, Parquet, .xlsx, .mat, JSON, ARFF, svmlight, .wav, .flac, WFDB, EDF, .npz and images"
 _UNREAD = {
     **dict.fromkeys((".xls", ".ods", ".numbers"), "this spreadsheet format"),
     **dict.fromkeys(
@@ -27,7 +38,8 @@ _UNREAD = {
     ),
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".nc"), "HDF5 or netCDF"),
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth"), "a pickle, which could run code,"),
-    **dict.fromkeys((".edf", ".bdf", ".cwa", ".gt3x", ".fit", ".c3d", ".wav"), "this device format"),
+    **dict.fromkeys((".cwa", ".gt3x", ".fit", ".c3d"), "this device format"),
+    **dict.fromkeys((".mp3", ".m4a", ".ogg", ".aac"), "this sound format"),
     **dict.fromkeys(
         (".npy", ".xml", ".html", ".pdf", ".feather", ".db", ".sqlite", ".rds", ".sav"), "this format"
     ),
@@ -40,6 +52,7 @@ _SPLITS = ("train", "training", "val", "valid", "validation", "crossval", "test"
 class DataFile:
     path: Path
     fields: dict[str, str] = field(default_factory=dict)  # by role
+    frame: Any = field(default=None, compare=False)  # a DataFrame that stands in for the file
 
 
 class Found(NamedTuple):
@@ -117,7 +130,7 @@ def find_files(root: Path, kinds: Sequence[str], recipe: Recipe, file_format: Fi
         )
     if pattern and not {"domain", "label"} <= set(pattern.roles):
         raise DomainBedError("for images, --pattern must hold both {domain} and {label}.")
-    return found if pattern else found._replace(files=[_by_folders(root, file.path) for file in found.files])
+    return found if pattern else found._replace(files=_by_folders(root, [file.path for file in found.files]))
 
 
 def find_new_files(root: Path, kinds: Sequence[str], recipe: Recipe, file_format: FileFormat) -> Found:
@@ -152,12 +165,23 @@ def _search(
     matches = {path: pattern.match(path.relative_to(source).parts) if pattern else {} for path in paths}
     sources = [DataFile(path, fields) for path, fields in matches.items() if fields is not None]
     by_kind = {kind: _with_suffix(sources, _SUFFIXES[kind]) for kind in kinds}
+    if "tables" in kinds and len(signals := _with_suffix(sources, SIGNAL_SUFFIXES)):
+        outnumber = not ending and len(signals) > len(by_kind["tables"])
+        if (
+            outnumber
+            or ending in SIGNAL_SUFFIXES
+            or not (by_kind["tables"] or _with_suffix(sources, [ending]))
+        ):
+            by_kind["tables"] = signals
     named = [ending] if ending and ending not in (*_UNREAD, *IMAGE_SUFFIXES, ".npz") else []
     for suffixes in (named, *_TABLES_IF_NOTHING_ELSE) if "tables" in kinds else ():
         if not any(by_kind.values()):
             by_kind["tables"] = _with_suffix(sources, suffixes)
     kind = max(by_kind, key=lambda kind: len(by_kind[kind]))
-    others = sorted(set(paths) - {found.path for found in by_kind[kind]})
+    read = {found.path for found in by_kind[kind]}
+    others = sorted(
+        path for path in set(paths) - read if path.with_suffix(".hea") not in read
+    )  # a record's parts
     names = listing((path.relative_to(source).as_posix() for path in others), 3)
     if not by_kind[kind]:
         for found in sources:
@@ -171,6 +195,19 @@ def _search(
         raise DomainBedError(f"{source} has no {' or '.join(kinds)}{fitting}: it holds {names or 'nothing'}.")
     unread = f"Not read, as they are of another kind{' or do not fit --pattern' if pattern else ''}: {names}."
     return Found(source, kind, by_kind[kind], unread if others else "")
+
+
+def is_signals(path: Path) -> bool:
+    """A WFDB record may be named by its samples' file."""
+    return _suffix(path) in SIGNAL_SUFFIXES or (path.suffix == ".dat" and path.with_suffix(".hea").is_file())
+
+
+def is_annotations(path: Path) -> bool:
+    """Those of a WFDB record lie beside its header, under any ending."""
+    tables = (*_SUFFIXES["tables"], *itertools.chain(*_TABLES_IF_NOTHING_ELSE))
+    return _suffix(path) in EDF_SUFFIXES or (
+        _suffix(path) not in tables and path.with_suffix(".hea").is_file()
+    )
 
 
 def _suffix(path: Path) -> str:
@@ -231,22 +268,36 @@ def _fields_if_any(path: Path, kind: str, pattern: PathPattern | None) -> dict[s
         return {}
 
 
-def _by_folders(root: Path, path: Path) -> DataFile:
-    folders = path.relative_to(root).parts[:-1]
-    if len(folders) < 2:
-        raise DomainBedError(
-            f"{path} is not in a folder DOMAIN/CLASS/: move it, or describe the layout with --pattern, "
-            "or give a manifest that lists the images."
-        )
-    if len(folders) > 2:
-        raise DomainBedError(
-            f"{path} lies deeper than DOMAIN/CLASS/: say which folders are which, as in "
-            f"--pattern '{_likely_pattern(folders)}'."
-        )
-    return DataFile(path, {"domain": folders[0], "label": folders[1]})
+def _by_folders(root: Path, paths: list[Path]) -> list[DataFile]:
+    """A level of folders that has one name everywhere, as in DOMAIN/images/CLASS/, is neither."""
+    folders = [path.relative_to(root).parts[:-1] for path in paths]
+    levels = list(zip(*folders)) if len(set(map(len, folders))) == 1 else []
+    spare = [place for place, names in enumerate(levels) if len(set(names)) == 1][::-1][
+        : max(0, len(levels) - 2)
+    ]
+    files = []
+    for path, own in zip(paths, folders):
+        telling = [folder for place, folder in enumerate(own) if place not in spare]
+        if len(telling) < 2:
+            raise DomainBedError(
+                f"{path} is not in a folder DOMAIN/CLASS/: move it, or describe the layout with --pattern, "
+                "or give a manifest that lists the images."
+            )
+        if len(telling) > 2:
+            raise DomainBedError(
+                f"{path} lies deeper than DOMAIN/CLASS/: say which folders are which, as in "
+                f"--pattern '{_likely_pattern(own, spare)}'."
+            )
+        files.append(DataFile(path, dict(zip(("domain", "label"), telling))))
+    return files
 
 
-def _likely_pattern(folders: Sequence[str]) -> str:
+def _likely_pattern(folders: Sequence[str], spare: Sequence[int]) -> str:
     roles = iter(("{domain}", "{label}"))
-    parts = ["*" if folder.lower() in _SPLITS else next(roles, "*") for folder in folders]
-    return "/".join([*parts, "*"]) if parts[-1] == "{label}" else "{domain}/{label}/**"
+    parts = [
+        "*" if place in spare or folder.lower() in _SPLITS else next(roles, "*")
+        for place, folder in enumerate(folders)
+    ]
+    if "{label}" not in parts:
+        return "{domain}/{label}/**"
+    return "/".join([*parts[: parts.index("{label}") + 1], "*" if parts[-1] == "{label}" else "**"])

@@ -70,9 +70,12 @@ def deal_subjects(classes: Mapping[str, Collection[str]], count: int) -> dict[st
     ends = [len(subjects) * group // count for group in range(count + 1)]
     groups = [subjects[start:end] for start, end in itertools.pairwise(ends)]
     has_one_class = any(len({name for one in group for name in classes[one]}) == 1 for group in groups)
-    if has_one_class or confined_classes(groups, classes):
+    owners = Counter(name for own in classes.values() for name in own)
+    # Where a subject has one class, as a patient has, each group can have every class that is common enough.
+    common = {name for name in owners if owners[name] >= count and owners.total() <= len(subjects)}
+    lacks_a_class = any(common.difference(*(classes[one] for one in group)) for group in groups)
+    if has_one_class or lacks_a_class or confined_classes(groups, classes):
         # Subjects of one class, the rarest first, go to the groups in turn.
-        owners = Counter(name for own in classes.values() for name in own)
         subjects.sort(key=lambda one: sorted((owners[name], name) for name in classes[one]))
         groups = sorted(
             (sorted(subjects[first::count], key=natural_order) for first in range(count)),

@@ -116,8 +116,8 @@ class Sampled:
 class Sampler:
     """Reads a track at times that are about `step` apart, and that rise from call to call."""
 
-    def __init__(self, blocks: Iterator[Samples], clock: Clock, step: float) -> None:
-        self._blocks, self._clock = blocks, clock
+    def __init__(self, blocks: Iterator[Samples], clock: Clock, step: float, has_markers: bool) -> None:
+        self._blocks, self._clock, self._step, self._has_markers = blocks, clock, step, has_markers
         self._held = next(blocks)
         self._taps = _low_pass(round(step / clock.step, 3)) if step > SAME_RATE * clock.step else None
         self._margin = 1 + (0 if self._taps is None else len(self._taps) // 2)
@@ -133,10 +133,17 @@ class Sampler:
         between = (span > 0) & ~self._clock.is_gap(span) & (distance > _SAME_INSTANT)
         share = (since / np.where(between, span, 1))[:, None]
         blended = (1 - share) * values[before] + share * values[after]
+        samples = near[nearest]
+        if self._has_markers:  # one that lies between the samples that are read goes to the nearest time
+            marked = near[near.label != NO_NAME]
+            first, end = (
+                np.searchsorted(marked.time, times + half) for half in (-self._step / 2, self._step / 2)
+            )
+            samples.label[first < end] = marked.label[first[first < end]]
         return Sampled(
             values=np.where(between[:, None], blended, values[nearest]).astype(np.float32),
             covered=between | (distance <= 0.5),  # a sample stands for half a step on either side
-            nearest=near[nearest],
+            nearest=samples,
             labels_around=near.label[[before, after],],
         )
 
@@ -269,7 +276,10 @@ class Joiner:
             notes.add_clock(self.where, clocks[0], is_rate=not resamples)
             if not resamples:
                 notes.add_steps(self.where, lead.first_row, notes.clocks[self.where], lead.steps)
-        first, *others = (Sampler(track.blocks(), clock, step) for track, clock in zip(tracks, clocks))
+        first, *others = (
+            Sampler(track.blocks(), clock, step, self.recipe.at_events)
+            for track, clock in zip(tracks, clocks)
+        )
         size = max(1, int(ROWS_AT_ONCE * min(1, min(steps) / step)))
         pieces = self._stretches(lead, clocks[0], size)
         for number, (samples, begins) in enumerate(

@@ -1,4 +1,4 @@
-"""Each row's class, where `--labels` gives it: as intervals of rows or of time, or one for each sample."""
+"""Each row's class, where `--labels` gives it: as intervals or events, by row or by time, or one for each sample."""
 
 import dataclasses
 import itertools
@@ -11,19 +11,24 @@ import numpy as np
 import pyarrow as pa
 
 from domainbed.errors import DomainBedError
-from domainbed.preparing.cells import BadCell, Block, NumberReader, Table
-from domainbed.preparing.clocks import TimeReader
+from domainbed.preparing.cells import BadCell, Block, NumberReader, Table, distinct
+from domainbed.preparing.clocks import TimeReader, usual_step
 from domainbed.preparing.files import DataFile
-from domainbed.preparing.names import NO_NAME, USUAL_NAMES, is_named, listing, lookalike_key
+from domainbed.preparing.names import NO_NAME, UNLABELLED_EVENT, USUAL_NAMES, is_named, listing, lookalike_key
 from domainbed.preparing.recipe import FileFormat, Recipe
 from domainbed.preparing.rows import Names, RowParser
 from domainbed.preparing.stages import NO_LABEL, Notes, Rows, Stage
-from domainbed.preparing.tables import open_table
+from domainbed.preparing.tables import open_labels
 
 _BY_ROW = ("first_row", "last_row")
 _BY_TIME = (("start", "end"), ("start_time", "end_time"), ("label_start", "label_end"))
 _KEYS = ("domain", "recording")
-_ADVICE = "Give it the columns label and either first_row and last_row or start and end; --label_columns names them."
+_EVENT_ROWS = ("row", "first_row")
+_EVENT_TIMES = ("time", "onset", "start", "start_time")
+_ADVICE = (
+    "Give it the columns label and either first_row and last_row or start and end; or, for a window at each event "
+    "(--before_event), label and either row or time. --label_columns names them."
+)
 
 
 def drop_unlabelled(blocks: Iterable[Rows]) -> Stage[Rows]:
@@ -57,9 +62,23 @@ class _Intervals:
         self.used[places[places >= 0]] = True
         return places
 
+    def nearest(self, instants: np.ndarray, previous: float, step: float) -> np.ndarray:
+        """The event that lies nearest to each instant, or -1. One that falls in a gap is no row's."""
+        before = np.append(previous, instants[:-1])
+        since = np.where(before <= instants, np.fmax(before, instants - 2 * step), instants - step) + step / 2
+        first, end = (
+            np.searchsorted(self.start, edge, side="right") for edge in (since, instants + step / 2)
+        )
+        places = np.where(first < end, first, -1)
+        self.used[places[places >= 0]] = True
+        return places
+
 
 class LabelFile:
-    def __init__(self, path: Path, recipe: Recipe, file_format: FileFormat, names: Names) -> None:
+    def __init__(
+        self, path: Path, recipe: Recipe, file_format: FileFormat, names: Names, predicting: bool
+    ) -> None:
+        self._of_events, self._predicting = recipe.at_events, predicting
         self.path, self._format, self._names, self._is_clips = path, file_format, names, bool(recipe.clips)
         self._notes = Notes()
         self.samples: int | None = None  # how many it labels, if it has one label for each
@@ -68,8 +87,10 @@ class LabelFile:
             encoding=file_format.encoding, columns=file_format.label_columns, accept=file_format.accept
         )
         spellings = {role: [getattr(recipe, role) or role, role] for role in ("label", *_KEYS)}
-        wanted = [name for group in (*spellings.values(), _BY_ROW, *_BY_TIME) for name in group]
-        with open_table(path, wanted, spelling, Recipe()) as table:
+        instants = filter(None, (*_EVENT_ROWS, *_EVENT_TIMES, recipe.time))
+        pairs = [(name, name) for name in instants] if self._of_events else [_BY_ROW, *_BY_TIME]
+        wanted = [name for group in (*spellings.values(), *pairs) for name in group]
+        with open_labels(path, wanted, spelling) as table:
             found = {role: [table.find(name) for name in options] for role, options in spellings.items()}
             places = {role: place for role in found for place in found[role][::-1] if place is not None}
             for role in _KEYS:
@@ -78,12 +99,15 @@ class LabelFile:
                     role == "domain" or recipe.recording or "{recording" in (recipe.pattern or "")
                 ):
                     places.setdefault(role, usual[0])
-            if len(table.names) == 1:  # whatever it is called
+            if len(table.names) == 1 and not (
+                self._of_events and any(table.find(name) == 0 for name, _ in pairs)
+            ):  # whatever it is called
                 places = {"label": 0}
-            ends = next((pair for pair in (_BY_ROW, *_BY_TIME) if None not in map(table.find, pair)), None)
-            if "label" not in places or (ends is None and len(places) < len(list(filter(None, table.names)))):
+            ends = next((pair for pair in pairs if None not in map(table.find, pair)), None)
+            lacks_label = "label" not in places and not (ends and self._of_events and predicting)
+            if lacks_label or (ends is None and len(places) < len(list(filter(None, table.names)))):
                 raise DomainBedError(f"{path} has the columns {listing(table.names)}. {_ADVICE}")
-            self.by_time = ends in _BY_TIME
+            self.by_time = ends is not None and ends[0] not in _EVENT_ROWS
             self._keys = [role for role in _KEYS if role in places and ends]
             read = {*places.values(), *map(table.find, ends or ())}
             self._unread = [name for place, name in enumerate(table.names) if name and place not in read]
@@ -99,13 +123,21 @@ class LabelFile:
                 f"{self.path} gives intervals of time: name the data's clock with --time, or its rate with "
                 "--source_rate. If they are numbers of rows, call the columns first_row and last_row."
             )
-        latest: dict[tuple[int, int], int] = {}
+        latest: dict[tuple[int, int], float] = {}  # by stream: the last row's interval, or its instant
+        step = 0.0
         for rows in blocks:
             rows.label = np.full(len(rows), NO_NAME)
             for stream, places in rows.streams():
                 if (intervals := self._intervals.get(self._key(stream))) is None:
                     continue
-                found = intervals.find((rows.time if self.by_time else rows.sample)[places].astype(float))
+                instants = (rows.time if self.by_time else rows.sample)[places].astype(float)
+                if self._of_events and self.samples is None:
+                    steps = np.diff(instants)
+                    step = step or (usual_step(steps[steps > 0]) if (steps > 0).any() else 0.0)
+                    found = intervals.nearest(instants, latest.get(stream, np.inf), step)
+                    latest[stream] = instants[-1]
+                else:
+                    found = intervals.find(instants)
                 rows.label[places] = np.where(found < 0, NO_NAME, intervals.label[found])
                 if self._unread and (found >= 0).any():
                     self._check_sharing(
@@ -122,14 +154,18 @@ class LabelFile:
                 "If the file of labels has no header, pass --label_columns label."
             )
 
-    def notes(self, predicting: bool) -> Notes:
+    def notes(self) -> Notes:
         """Once all the data is read."""
         unused = [some.row[~some.used & (some.label != NO_NAME)] for some in self._intervals.values()]
-        if self.samples is None and not predicting and len(rows := np.sort(np.concatenate([[], *unused]))):
+        if (
+            self.samples is None
+            and (self._of_events or not self._predicting)
+            and len(rows := np.sort(np.concatenate([[], *unused])))
+        ):
             self._notes.events["unused intervals"] += len(rows)
             clock = "count time as the data's clock does" if self.by_time else "count each file's rows from 1"
             remark = (
-                "no data was found for the intervals in {}. "
+                f"no data was found for the {'events' if self._of_events else 'intervals'} in {{}}. "
                 f"They must name the data's subjects and recordings, and {clock}."
             )
             self._notes.remarks |= {(remark, f"{self.path} row {int(row)}"): None for row in rows}
@@ -150,9 +186,15 @@ class LabelFile:
             lookalike_key(self._names.spelt(role, np.array([codes[role]]))[0]) for role in self._keys
         )
 
-    def _labels(self, table: Table, block: Block, place: int) -> np.ndarray:
+    def _labels(self, table: Table, block: Block, place: int | None) -> np.ndarray:
+        if place is None:
+            return np.full(len(block.rows), UNLABELLED_EVENT)
         with table.locating(block, [place]):
-            return self._names.of_cells("label", block.columns[place], self._notes)
+            codes = self._names.of_cells("label", block.columns[place], self._notes)
+        if self._of_events and self._predicting and len(table.names) > 1:
+            names, which = distinct(block.columns[place])
+            codes[np.array([not name for name in names])[which]] = UNLABELLED_EVENT
+        return codes
 
     def _read_samples(self, table: Table, place: int) -> None:
         starts, labels, count = [], [], 0
@@ -190,7 +232,7 @@ class LabelFile:
             keys = [
                 block.columns[places[role]].cast(pa.string()).fill_null("").to_pylist() for role in self._keys
             ]
-            labels = self._labels(table, block, places["label"])
+            labels = self._labels(table, block, places.get("label"))
             for *interval, key in zip(start, end, labels, block.rows, zip(block.rows, *keys)):
                 records.setdefault(tuple(map(lookalike_key, key[1:])), []).append(tuple(interval))
         for key, intervals in records.items():
@@ -224,9 +266,11 @@ def _alike(columns: list[pa.Array]) -> list[pa.Array]:
 class LabelFiles:
     """Finds the file of labels of each file of data, and reads it once."""
 
-    def __init__(self, root: Path, recipe: Recipe, file_format: FileFormat, names: Names) -> None:
+    def __init__(
+        self, root: Path, recipe: Recipe, file_format: FileFormat, names: Names, predicting: bool
+    ) -> None:
         self._root = root if root.is_dir() else root.parent
-        self._settings = (recipe, file_format, names)
+        self._settings = (recipe, file_format, names, predicting)
         self._template = file_format.labels or ""
         self.read: dict[Path, LabelFile] = {}
 

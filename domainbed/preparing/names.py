@@ -1,5 +1,6 @@
 """Names of columns, classes and domains: when two are the same, what they suggest, and their numbers."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 NO_NAME = -1
+UNLABELLED_EVENT = -2  # in place of a label's code
 BLANKS = " \t\r\n\0\xa0\u200b\ufeff"
 _UNIT = r"([_ ]?[(\[].*[)\]]|_(s|sec|secs|seconds|ms|millis|us|ns|utc|unix|epoch))?"
 _TIME_NAME = re.compile(
@@ -23,6 +25,13 @@ USUAL_NAMES = {
 
 class BadName(Exception):
     """The caller says where the name stood."""
+
+
+def looks_like(name: str, twin: str) -> BadName:
+    return BadName(
+        f"{name!r} looks like {twin!r}. Pass --lookalikes merge if they are the same, "
+        "or --lookalikes keep if they differ."
+    )
 
 
 def tidy(name: str) -> str:
@@ -52,6 +61,20 @@ def path_ends_with(path: Path, ending: str) -> bool:
     return fnmatchcase(
         f"/{path.as_posix()}", f"*/{ending.removeprefix('./').lstrip('/')}".replace("[", "[[]")
     )
+
+
+def fits(name: str, pattern: str) -> bool:
+    """Whether a column's name is `pattern`, in which `*` is any text."""
+    if "*" not in pattern:
+        return column_key(name) == column_key(pattern)
+    return fnmatchcase(name.casefold(), pattern.casefold().replace("[", "[[]").replace("?", "[?]"))
+
+
+def as_number(text: str) -> float | None:
+    try:
+        return None if math.isnan(number := float(text)) else number
+    except ValueError:
+        return None
 
 
 def find_name(name: str, known: list[str]) -> int | None:
@@ -98,10 +121,7 @@ class Vocabulary:
         if twin != name:
             if self._lookalikes == "merge":
                 return self._codes[twin]
-            raise BadName(
-                f"{name!r} looks like {twin!r}. Pass --lookalikes merge if they are the same, "
-                "or --lookalikes keep if they differ."
-            )
+            raise looks_like(name, twin)
         if self._limit and len(self.names) == self._limit[0]:
             raise BadName(f"{name!r} is past the limit of {self._limit[0]:,} {self._limit[1]}")
         self.names.append(name)

@@ -15,10 +15,13 @@ from tqdm import tqdm
 
 from domainbed.errors import DomainBedError, note
 from domainbed.preparing.arrays import image_path, listed_images, read_arrays, read_image
+from domainbed.preparing.benchmark_formats import SvmlightTable
 from domainbed.preparing.cells import Table
 from domainbed.preparing.checks import Extremes
-from domainbed.preparing.clocks import OTHER_RATE, STEPS_TO_JUDGE, step_to_resample_at, usual_step
+from domainbed.preparing.choosing import Survey, survey
+from domainbed.preparing.clocks import OTHER_RATE, STEPS_TO_JUDGE, in_unit_of, step_to_resample_at, usual_step
 from domainbed.preparing.columns import Schema, keep_position, own_clocks, wanted_columns
+from domainbed.preparing.derived import derive, sources_of
 from domainbed.preparing.files import DataFile, Found, find_files, find_new_files
 from domainbed.preparing.joining import Joiner
 from domainbed.preparing.labels import LabelFile, LabelFiles, drop_unlabelled
@@ -33,6 +36,7 @@ from domainbed.preparing.sensors import (
     rows_by_sensor,
     sensors_in,
 )
+from domainbed.preparing.signals import SignalTable
 from domainbed.preparing.stages import Examples, Notes, Rows, Stage
 from domainbed.preparing.tables import frame_table, open_table
 from domainbed.preparing.units import Scales
@@ -51,7 +55,8 @@ class _Recording(NamedTuple):
 class Reader:
     """Reads one set of files. When `predicting`, no row needs a label or a domain, and their columns may be absent.
 
-    `trained_step` is the time between a model's rows. With `grouped`, there may be more subjects than domains.
+    `trained_step` is the time between a model's rows, in its clock's unit, and `trained_rate` is in Hz, if known.
+    With `grouped`, there may be more subjects than domains.
     """
 
     def __init__(
@@ -60,16 +65,17 @@ class Reader:
         file_format: FileFormat,
         predicting: bool = False,
         trained_step: float | None = None,
+        trained_rate: float | None = None,
         grouped: bool = False,
+        surveyed: Survey | None = None,
     ) -> None:
         self.recipe, self.file_format = recipe, file_format
-        self.predicting, self.trained_step = predicting, trained_step
-        self.schema = Schema(recipe, file_format, predicting)
-        self.names = Names(recipe, predicting, grouped)
+        self.predicting, self.trained_step, self.trained_rate = predicting, trained_step, trained_rate
+        self.schema = Schema(recipe, file_format, predicting, surveyed or Survey())
+        self.names = Names(recipe, file_format.decimal, predicting, grouped)
         self.scales = Scales(recipe.scale)
         self.notes = Notes()  # those of all the stages that have finished
         self._extremes, self._overlaps = Extremes(), Overlaps(recipe, file_format)
-        self._frame: Any = None
 
     def files(self, root: Path, kinds: Sequence[str]) -> Iterator[tuple[Path, Examples]]:
         """As `read`, of the "tables", "arrays" or "images" at `root`."""
@@ -82,8 +88,23 @@ class Reader:
 
     def frame(self, frame: Any) -> Iterator[Examples]:
         """Of a pandas DataFrame."""
-        self._frame = frame
-        return (examples for _, examples in self.read(Found(Path(), "tables", [DataFile(Path("frame"))], "")))
+        found = Found(Path(), "tables", [DataFile(Path("frame"), frame=frame)], "")
+        return (examples for _, examples in self.read(found))
+
+    def survey(self, found: Found) -> Survey:
+        """What must be known of all the files before the first row is read."""
+        if found.kind != "tables":
+            return Survey()
+        recipe, lead = self.recipe, found.files[0]
+        with self.open(lead) as table:
+            is_one_sensor = not (recipe.sensor or "sensor" in lead.fields or recipe.positions)
+            may_choose = is_one_sensor and not (table.rate or image_path(table, recipe, self.schema, False))
+        also_wanted = self.schema.surveyed.also_wanted
+        if isinstance(table, SvmlightTable):
+            also_wanted += {name for other in self._each_table(found.files) for name in other.names}
+        return dataclasses.replace(
+            survey(self._each_table(found.files), recipe, may_choose), also_wanted=also_wanted
+        )
 
     def read(self, found: Found) -> Iterator[tuple[Path, Examples]]:
         """Batches of examples, none empty, each with the file that it came from."""
@@ -102,6 +123,13 @@ class Reader:
                     f"a gap of {max(notes.gaps):.4g} in time within a clip would be closed up. "
                     "If it parts two recordings, name those with --recording.",
                 )
+        if notes.events["marked"] > notes.events["rows"] / 2:
+            stop(
+                "labels", "most rows have a marker. Name the one that stands for no event: --ignore_labels 0."
+            )
+        if len(rates := self.schema.rates) > 1 and self.recipe.clips != "stretch" and not self.predicting:
+            stated = listing((f"{file} is at {rate:g} Hz" for rate, file in rates.items()), 3)
+            stop("rates", f"{stated}. Bring them to one rate with --rate {min(rates):g}.")
         spacing = notes.spacing | notes.odd_spacing
         if spacing and self.recipe.clips != "stretch" and not self.trained_step:
             fine, coarse = (pick(spacing, key=lambda file: spacing[file]) for pick in (min, max))
@@ -135,9 +163,7 @@ class Reader:
             recordings = [{"": file} for file in found.files]
             if recipe.window and not recipe.sensor:
                 check_file_names(found.files, recipe, self.file_format)
-        if recipe.categories and not self.predicting:
-            self.schema.settle_categories(self._each_table(found.files))
-        label_files = LabelFiles(found.root, recipe, self.file_format, self.names)
+        label_files = LabelFiles(found.root, recipe, self.file_format, self.names, self.predicting)
         for files in _with_progress(recordings):
             self.notes.events["files"] += len(files)
             lead = next(iter(files.values()))
@@ -145,7 +171,7 @@ class Reader:
             for position in self._positions(lead):
                 with advising_on_other_files(files, recipe), contextlib.ExitStack() as stack:
                     tables = {
-                        name: stack.enter_context(self._open(file, position)) for name, file in files.items()
+                        name: stack.enter_context(self.open(file, position)) for name, file in files.items()
                     }
                     for examples in self._examples(files, tables, labels):
                         examples.position[:] = self.names["position"].code(position)
@@ -154,7 +180,7 @@ class Reader:
                     self.notes.skipped += table.skipped
         self._overlaps.check_lengths()
         for labels in label_files.read.values():
-            self.notes += labels.notes(self.predicting)
+            self.notes += labels.notes()
 
     def _examples(
         self, files: Mapping[str, DataFile], tables: Mapping[str, Table], labels: LabelFile | None
@@ -163,14 +189,17 @@ class Reader:
         recipe, file, table = self.recipe, next(iter(files.values())), next(iter(tables.values()))
         if path := image_path(table, recipe, self.schema, self.predicting):
             self.schema.kind = "images"
-            yield from self._run(listed_images(self._parser(table, file), path))
+            yield from self._run(listed_images(self.parser(table, file), path))
             return
         self.schema.kind = "windows" if recipe.window else "table"
+        if table.rate:
+            self.schema.rates.setdefault(table.rate, str(table.source))
+            self.schema.columns.setdefault("time", "the file's rate")
 
         # Choose the columns, parse the rows, and bring them to one clock.
-        if self._is_long(table) or "" not in files:
+        if self.is_long(table) or "" not in files:
             rows, parser, has_clock, is_joined = self._join_sensors(files, tables)
-        elif recipe.window and (clocks := own_clocks(table)):
+        elif recipe.window and not table.rate and (clocks := own_clocks(table)):
             rows, parser, has_clock, is_joined = self._join_clocks(file, table, clocks)
         else:
             rows, parser, has_clock, is_joined = self._one_sensor(file, table)
@@ -180,22 +209,24 @@ class Reader:
         # Label them.
         if labels:
             rows = labels.labelled(rows, parser, has_clock or bool(recipe.source_rate))
-        if not (self.predicting or recipe.by_majority):
+        if not (self.predicting or recipe.crosses_labels):
             rows = self._run(drop_unlabelled(rows))
 
         # Cut them into windows.
         windower = Windower(str(table.source), recipe, has_clock and not is_joined, self.predicting)
         yield from self._run(windower.cut(rows))
-        self.schema.has_dates = parser.times.in_seconds
+        self.schema.has_dates = parser.times.in_seconds and not table.rate
 
     def _one_sensor(self, file: DataFile, table: Table) -> _Recording:
         """Resampled if that is asked for, or if the first rows show another rate than the model's."""
         is_resampled = bool(self.recipe.rate or self.recipe.source_rate)
         is_plain = not (is_resampled or self.file_format.labels or self.predicting)
-        parser = self._parser(
-            table, file, needs_label=is_plain and not self.recipe.by_majority, absolute=not is_plain
+        parser = self.parser(
+            table, file, needs_label=is_plain and not self.recipe.crosses_labels, absolute=not is_plain
         )
         rows = self._parsed(parser)
+        if table.rate:  # it is read at the right rate, and has no gaps
+            return _Recording(rows, parser, True, True)
         if parser.is_timed and self.trained_step and not is_resampled:
             first = next(rows)
             steps = first[first.usable].steps_within_streams()[:STEPS_TO_JUDGE]
@@ -216,18 +247,18 @@ class Reader:
     def _join_sensors(self, files: Mapping[str, DataFile], tables: Mapping[str, Table]) -> _Recording:
         """From a file for each sensor, or a long table."""
         schema, lead, table = self.schema, next(iter(files.values())), next(iter(tables.values()))
-        if self._is_long(table):
+        if self.is_long(table):
             places = [table.require(column, "--sensor") for column in self.recipe.sensor]
             table.hidden.update(places)
             schema.columns.setdefault("sensor", " and ".join(table.names[place] for place in places))
             if schema.sensors is None:
-                with self._open(lead) as again:
+                with self.open(lead) as again:
                     schema.settle_sensors(sensors_in(again, self.recipe))
             blocks = self._run(rows_by_sensor(table, schema.sensor_names, self.recipe))
-            parsers = {name: self._parser(table, lead, name) for name in schema.sensor_names}
+            parsers = {name: self.parser(table, lead, name) for name in schema.sensor_names}
         else:
             blocks = ((name, block) for name in files for block in tables[name].blocks())
-            parsers = {name: self._parser(tables[name], file, name, lead) for name, file in files.items()}
+            parsers = {name: self.parser(tables[name], file, name, lead) for name, file in files.items()}
         first, is_timed = next(iter(parsers.values())), all(one.is_timed for one in parsers.values())
         rows = self._joined(
             self._run(parse_rows(blocks, parsers)), list(parsers), first, is_timed, self.recipe
@@ -243,7 +274,7 @@ class Reader:
         lead = [*named, *clocks][0]
         self.schema.clock = self.schema.columns.setdefault("time", table.names[lead])
         table.hidden.update(clocks)
-        parser = self._parser(table, file, recipe=dataclasses.replace(self.recipe, time=None, missing="drop"))
+        parser = self.parser(table, file, recipe=dataclasses.replace(self.recipe, time=None, missing="drop"))
         owners = np.take(clocks, (np.searchsorted(clocks, parser.channels(table.first).leftmost) - 1).clip(0))
         used = sorted(set(owners.tolist()), key=lambda clock: (clock != lead, clock))
         sensors = {f"column {clock + 1}": clock for clock in used}
@@ -262,12 +293,14 @@ class Reader:
         is_timed: bool,
         recipe: Recipe,
     ) -> Iterator[Rows]:
+        if lead.table.rate:
+            recipe = dataclasses.replace(recipe, time=None, source_rate=())
         joiner = Joiner(
             str(lead.table.source), sensors, recipe, self.file_format, self.predicting, self.trained_step
         )
         return self._run(joiner.join(rows, lead.times if is_timed else None))
 
-    def _parser(
+    def parser(
         self,
         table: Table,
         file: DataFile,
@@ -282,7 +315,7 @@ class Reader:
             table, file, recipe or self.recipe, *shared, sensor, lead or file, needs_label, absolute
         )
 
-    def _is_long(self, table: Table) -> bool:
+    def is_long(self, table: Table) -> bool:
         """A model that was trained on a long table may be given the sensors side by side."""
         return bool(self.recipe.sensor) and not (
             self.predicting and table.find(self.recipe.sensor[0]) is None
@@ -291,34 +324,66 @@ class Reader:
     def _positions(self, file: DataFile) -> Sequence[str]:
         positions = self.recipe.positions
         if positions and self.predicting:  # a new file may hold only some, or one without its name
-            with self._open(file) as table:
+            with self.open(file) as table:
                 positions = [one for one in positions if keep_position(table, one, self.recipe.positions)]
         return positions or [""]
 
     def _each_table(self, files: Iterable[DataFile]) -> Iterator[Table]:
         for file in files:
-            with self._open(file) as table:
+            with self.open(file) as table:
+                taken = [*wanted_columns(file, self.recipe, self.file_format).values()]
+                taken += [column for columns in self.recipe.addends().values() for column in columns]
+                table.hidden.update(place for place in map(table.find, taken) if place is not None)
                 yield table
 
     @contextlib.contextmanager
-    def _open(self, file: DataFile, position: str = "") -> Iterator[Table]:
+    def open(self, file: DataFile, position: str = "") -> Iterator[Table]:
         """With its columns renamed, and those of other positions hidden."""
         recipe = self.recipe
         wanted = [*wanted_columns(file, recipe, self.file_format).values(), *(self.schema.channels or ())]
-        wanted += [*recipe.sensor, *recipe.categories, *recipe.new_names()]
+        wanted += [*recipe.sensor, *recipe.categories, *sources_of(recipe), *self.schema.surveyed.also_wanted]
         with (
             open_table(file.path, wanted, self.file_format, recipe)
-            if self._frame is None
-            else contextlib.nullcontext(frame_table(self._frame))
+            if file.frame is None
+            else contextlib.nullcontext(frame_table(file.frame))
         ) as table:
             self.notes.names.update(table.names)
-            table.rename(list(map(recipe.renamed, table.names)))
+            derive(table, recipe)
+            self.notes.names.update(table.names)
+            if isinstance(table, SignalTable):
+                self._set_rate(table)
             if position and not keep_position(table, position, recipe.positions):
                 raise DomainBedError(
                     f"{table.source} has no column with {position} in its name, for --positions. "
                     f"Its columns are {listing(filter(None, table.names))}."
                 )
             yield table
+
+    def _set_rate(self, table: SignalTable) -> None:
+        """That of --rate, or the model's. The file's own is exact, so even a near one is resampled."""
+        recipe, own, step = self.recipe, table.own_rate, self.trained_step
+        if not recipe.window:
+            raise DomainBedError(f"{table.source} is a recording: give --window, or a table in its place.")
+        if recipe.source_rate and not self.predicting:
+            raise DomainBedError(f"{table.source} states its rate, {own:g} Hz: leave out --source_rate.")
+        rate = recipe.rate or self.trained_rate
+        if step and not rate:  # the unit of the training files' clock is not known
+            if (seconds := in_unit_of(1 / own, step)) is None:
+                raise DomainBedError(f"{table.source} is at {own:g} Hz: give the model's rate as --rate.")
+            rate = 1 / seconds if step_to_resample_at(1 / own, step) else own
+        if not rate or rate == own:
+            return
+        if rate > own and self.predicting:
+            self.file_format.stop(
+                "rates",
+                f"{table.source} is at {own:g} Hz and the model at {rate:g}, so the file lacks the highest "
+                "frequencies that the model may rely on.",
+            )
+        if table.find(recipe.label or "label") is not None:
+            raise DomainBedError(
+                f"resampling would blur the labels in {table.source}: give them in --labels."
+            )
+        table.rate, self.notes.rates[f"{own:g} Hz"] = rate, None
 
 
 def _in_order(blocks: Iterable[Rows], order: Callable[[], list[int]]) -> Iterator[Rows]:

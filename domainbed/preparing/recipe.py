@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from domainbed.errors import DomainBedError, suggestion
 from domainbed.flags import Check, check_fields, flag, flags_of, pairs, whole
-from domainbed.preparing.names import column_key
+from domainbed.preparing.names import as_number, column_key, fits
 from domainbed.system.documents import read_toml
 
 FORMAT_VERSION = 1
@@ -31,6 +31,7 @@ CHECKS = (
 _NEED_A_WINDOW = ("stride", "sensor", "sensors", "rate", "source_rate", "max_gap", "clips", "window_label")
 _OF_THE_MODEL = (
     "window", "channels", "clips", "categories", "sensors", "ignore_labels", "lookalikes", "groups", "axes",
+    "before_event", "ignore_columns",
 )  # fmt: skip
 _ABOVE_ZERO: dict[str, Any] = {
     "type": float,
@@ -46,10 +47,14 @@ RECIPE_HELP = f"a TOML file of these flags, or one of {', '.join(BUILT_IN)}"
 class Recipe:
     """What an example is. It is kept with the dataset, for `predict` to repeat."""
 
-    domain: str | None = flag(None, "the subject, site or device of each row (domain)", metavar="COLUMN")
+    domain: str | None = flag(
+        None, "the subject, site or device of each row (domain); 'id:[^_]+' takes a part", metavar="COLUMN"
+    )
     label: str | None = flag(None, "the class of each row (label)", metavar="COLUMN")
     recording: str | None = flag(None, "windows never cross a change in this column", metavar="COLUMN")
-    time: str | None = flag(None, "the clock; windows never cross a gap in it", metavar="COLUMN")
+    time: str | None = flag(
+        None, "the clock, or date+time; windows never cross a gap in it", metavar="COLUMN"
+    )
     path: str | None = flag(None, "image paths, or how columns make them: 'img/{id}.png'", metavar="COLUMN")
     pattern: str | None = flag(None, "take roles from each file's path: '{domain}/{label}/{sensor}.csv'")
     window: int | None = flag(None, "cut windows of this length; without it a row is an example", **_ROWS)
@@ -62,16 +67,27 @@ class Recipe:
     clips: str | None = flag(
         None, "make each recording one example of --window rows", choices=("stretch", "pad"), bare="stretch"
     )
+    before_event: int | None = flag(
+        None,
+        "cut one window at each event or marker, from this many rows before it",
+        metavar="ROWS",
+        **whole(0),
+    )
     max_gap: float | None = flag(
         None, "the longest step in time that is no gap (1.5 usual steps)", **_ABOVE_ZERO
     )
     channels: Sequence[str] | None = flag(
-        None, "the inputs (all numbers but indexes and times)", metavar="COLUMN", many=True
+        None, "the inputs (all that vary, but indexes and times)", metavar="COLUMN", many=True
     )
+    ignore_columns: Sequence[str] = flag((), "leave these out; * is any text", metavar="COLUMN")
     channel_axis: str | None = flag(None, "of the arrays in an .npz or .mat file", choices=("first", "last"))
-    rename: Sequence[str] = flag((), "new names for columns and sensors: ax=acc_x", metavar="OLD=NEW")
+    rename: Sequence[str] = flag(
+        (), "new names for columns and sensors: ax=acc_x 'X*_DE=DE'", metavar="OLD=NEW"
+    )
     sums: Sequence[str] = flag((), "channels that add columns: acc_x=gravity_x+user_x", metavar="SUM")
-    categories: Sequence[str] = flag((), "text columns, to give a channel for each value", metavar="COLUMN")
+    categories: Sequence[str] = flag(
+        (), "columns to give a channel for each value (a table's text with few values)", metavar="COLUMN"
+    )
     scale: Sequence[str] = flag(
         (),
         "multiply channels: 9.81 for all, 'acc_*=9.81' for some, 'acc_*@s3=1/9.81' in one subject or file",
@@ -82,23 +98,52 @@ class Recipe:
     rate: float | None = flag(None, "resample to this many rows a second", metavar="HZ", **_ABOVE_ZERO)
     source_rate: Sequence[str] = flag((), "of files without a clock: 32, or acc=32 bvp=64", metavar="HZ")
     positions: Sequence[str] = flag((), "body units to be the domains: wrist ankle", metavar="NAME")
-    missing: str = flag("drop", "for missing values", choices=("drop", "interpolate", "error"))
-    missing_values: Sequence[float] = flag(
-        (), "numbers that stand for a missing value, such as -9999", metavar="NUMBER", type=float
+    missing: str | None = flag(
+        None,
+        "for rows with missing values (keep in a table, drop in a recording)",
+        choices=("keep", "drop", "interpolate", "error"),
+    )
+    missing_values: Sequence[str] = flag(
+        (), "what stands for a missing value: -9999, unknown, or in one column chol=0", metavar="VALUE"
     )
     keep_extremes: bool = flag(False, "values that look like such numbers are real", type=bool)
     ignore_labels: Sequence[str] = flag((), "drop the rows with these labels", metavar="LABEL")
+    map_labels: Sequence[str] = flag(
+        (), "rename or merge labels: 0=well '>0=ill' walk,run=moving '*=other'", metavar="OLD=NEW"
+    )
     lookalikes: str = flag("error", "for Walk and walk, 1 and 1.0", choices=("error", "merge", "keep"))
 
     def __post_init__(self) -> None:
         check_fields(self)
         of_recordings = [f"--{name}" for name in _NEED_A_WINDOW if getattr(self, name)]
         of_recordings += ["--missing interpolate"] * (self.missing == "interpolate")
+        of_recordings += ["--before_event"] * self.at_events
         if self.window is None and of_recordings:
             raise DomainBedError(f"{of_recordings[0]} is for recordings: give --window too.")
         if self.clips and self.by_majority:
             raise DomainBedError("a clip has one label: leave out --window_label or --clips.")
-        self.new_names(), self.addends(), self.source_rates()
+        if self.window and self.missing == "keep":
+            raise DomainBedError("--missing keep is for tables: a window needs drop or interpolate.")
+        if self.at_events and (self.clips or self.window_label or self.stride not in (None, self.window)):
+            raise DomainBedError(
+                "--before_event places each window: leave out --clips, --stride and --window_label."
+            )
+        if (self.before_event or 0) >= (self.window or 1):
+            raise DomainBedError("--before_event must be less than --window, which holds the event.")
+        self.new_names(), self.new_labels(), self.addends(), self.source_rates()
+
+    @property
+    def at_events(self) -> bool:
+        return self.before_event is not None
+
+    @property
+    def crosses_labels(self) -> bool:
+        """Whether a window may hold rows of several labels, or of none."""
+        return self.by_majority or self.at_events
+
+    @property
+    def keeps_gaps(self) -> bool:
+        return not self.window and self.missing in (None, "keep")
 
     @property
     def by_majority(self) -> bool:
@@ -108,11 +153,35 @@ class Recipe:
         return pairs("rename", self.rename, "ax=acc_x")
 
     def renamed(self, name: str) -> str:
-        return self._new_names_by_key.get(column_key(name), name) if self.rename else name
+        by_key = self._new_names_by_key
+        by_pattern = (new for old, new in reversed(by_key.items()) if "*" in old and fits(name, old))
+        return by_key.get(column_key(name)) or next(by_pattern, name) if self.rename else name
 
     @functools.cached_property
     def _new_names_by_key(self) -> dict[str, str]:
-        return {column_key(old): new for old, new in self.new_names().items()}
+        return {old if "*" in old else column_key(old): new for old, new in self.new_names().items()}
+
+    def new_labels(self) -> dict[str, str]:
+        merged = pairs("map_labels", self.map_labels, "walk,run=moving")
+        return {old.strip(): new for olds, new in merged.items() for old in olds.split(",")}
+
+    def missing_marks(self, column: str = "") -> list[str]:
+        """Those of `missing_values` that hold everywhere, or in `column`."""
+        parts = (word.rpartition("=") for word in self.missing_values)
+        return [mark for where, _, mark in parts if not where or (column and fits(column, where))]
+
+    def missing_numbers(self, column: str = "") -> list[float]:
+        return [number for number in map(as_number, self.missing_marks(column)) if number is not None]
+
+    def columns_named(self) -> dict[str, str]:
+        """The columns that some file must have, each with the flag that names it."""
+        of_marks = filter(None, (word.rpartition("=")[0] for word in self.missing_values))
+        named = {
+            "rename": self.new_names(),
+            "ignore_columns": self.ignore_columns,
+            "missing_values": of_marks,
+        }
+        return {column: name for name, columns in named.items() for column in columns}
 
     def addends(self) -> dict[str, list[str]]:
         """The columns of each of `sums`."""
@@ -132,6 +201,7 @@ class Recipe:
     def as_preprocessing(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
         del fields["channels"]  # they are the dataset's `channel_names`
+        fields["missing"] = "keep" if self.keeps_gaps else self.missing or "drop"
         return {**fields, "stride": self.stride or self.window, "format_version": FORMAT_VERSION}
 
 
@@ -152,7 +222,9 @@ class FileFormat:
     bad_rows: str = flag("error", "for unreadable rows", choices=("error", "skip"))
     table: str | None = flag(None, "the sheet, .mat variable or JSON list to read", metavar="NAME")
     exclude: Sequence[str] = flag((), "leave out the files whose paths end so; * is any text", metavar="PATH")
-    labels: str | None = flag(None, "a table of labelled intervals, or of each row's label", metavar="FILE")
+    labels: str | None = flag(
+        None, "a table of labelled intervals, of events, or of each row's label", metavar="FILE"
+    )
     label_columns: Sequence[str] | None = flag(
         None, "of the --labels file: recording domain label first_row last_row", metavar="NAME", many=True
     )

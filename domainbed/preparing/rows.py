@@ -15,9 +15,9 @@ from domainbed.preparing.checks import Extremes
 from domainbed.preparing.clocks import TimeReader
 from domainbed.preparing.columns import Channels, Schema, name_codes, wanted_columns
 from domainbed.preparing.files import DataFile
+from domainbed.preparing.mapping import Labels
 from domainbed.preparing.names import NO_NAME, BadName, Vocabulary
 from domainbed.preparing.recipe import (
-    MAX_CLASSES,
     MAX_DOMAINS,
     MAX_DOMAINS_TO_GROUP,
     ROLES,
@@ -34,24 +34,23 @@ _TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 class Names:
     """Numbers the names of each role, alike in every file. When `predicting`, no row needs any."""
 
-    def __init__(self, recipe: Recipe, predicting: bool, grouped: bool) -> None:
+    def __init__(self, recipe: Recipe, decimal: str | None, predicting: bool, grouped: bool) -> None:
         self._needs_label = not predicting
         self._needs_domain = not (predicting or (recipe.positions and not recipe.domain))
         self._by_role = {role: Vocabulary() for role in (*ROLES, "position")}
+        self._by_role["label"] = self.labels = Labels(recipe, decimal, predicting)
         if not predicting:
             domains = (MAX_DOMAINS, "domains: check --domain, or merge subjects with --groups.")
             if grouped or recipe.positions:
                 domains = (MAX_DOMAINS_TO_GROUP, "domains: check --domain.")
-            classes = (MAX_CLASSES, "classes: check --label, as regression is not supported.")
             self._by_role["domain"] = Vocabulary(recipe.lookalikes, limit=domains)
-            self._by_role["label"] = Vocabulary(recipe.lookalikes, recipe.ignore_labels, classes)
 
     def __getitem__(self, role: str) -> Vocabulary:
         return self._by_role[role]
 
     def spelt(self, role: str, codes: np.ndarray) -> list[str]:
         names = self[role].names
-        return ["" if code == NO_NAME else names[code] for code in codes.tolist()]
+        return ["" if code < 0 else names[code] for code in codes.tolist()]
 
     def of_cells(self, role: str, cells: pa.Array, notes: Notes) -> np.ndarray:
         if pa.types.is_floating(cells.type):
@@ -108,11 +107,15 @@ class RowParser:
         self.places = self.schema.roles_in(self.table, wanted, is_lead=self.file == self.lead)
         self.is_timed = bool(self.recipe.window) and "time" in self.places and not self.recipe.source_rate
         self.times = TimeReader(self.file_format)
+        if self.table.rate:  # its rows are timed by their count
+            self.is_timed = self.times.in_seconds = True
         self.notes = Notes()
         self.count = 0  # of the rows read
         self.first: Rows | None = None  # of those that are usable
         self.start, self.end = np.inf, -np.inf
         self._channels: Channels | None = None
+        self._samples: Block | None = None  # the latest block that had some
+        self._marker: str | None = None  # of an event's row, until the next sample
 
     def channels(self, first: Block) -> Channels:
         if self._channels is None:
@@ -126,7 +129,7 @@ class RowParser:
 
     def rows(self, block: Block) -> Rows:
         channels, notes = self.channels(block), self.notes
-        if self.is_timed:
+        if self.is_timed and not self.table.rate:
             block = self._without_events(block, channels)
         count = len(block.rows)
         bad = np.isin(block.rows, block.bad)
@@ -142,7 +145,10 @@ class RowParser:
         time, stamp = np.zeros(count), np.full(count, None)
         if (place := self.places.get("time")) is not None and self.predicting:
             stamp = block.columns[place].cast(pa.string()).to_numpy(zero_copy_only=False)
-        if self.is_timed and place is not None:
+        sample = np.arange(self.count + 1, self.count + count + 1)
+        if self.table.rate:
+            time, sample = (sample - 1) / self.table.rate, block.rows
+        elif self.is_timed and place is not None:
             time = self.table.parsed(self.times.read, block, [place], usable, skipping)[0]
             self._refuse_missing(block, [place], np.isnan(time)[:, None], usable & ~bad)
             usable = notes.drop("no time", np.isnan(time), usable & ~bad)
@@ -152,9 +158,8 @@ class RowParser:
         notes.add_bad_rows(self.table.source, block.rows[bad])
         self._refuse_missing(block, channels.numeric, np.isnan(numbers), usable)
 
-        values = self._scaled(channels.values(block, numbers, notes), codes["domain"])
+        values = self._scaled(channels.values(block, numbers, usable, notes), codes["domain"])
         notes.missing.update(dict(zip(self._names, np.isnan(values[usable]).sum(axis=0).tolist())))
-        sample = np.arange(self.count + 1, self.count + count + 1)
         parsed = {"stamp": stamp, "values": values, "time": time, "usable": usable}
         rows = Rows(**codes, **parsed, row=block.rows, sample=sample, breaks=np.zeros(count, bool))
         self._check(block, rows, numbers, channels)
@@ -173,22 +178,31 @@ class RowParser:
 
     def _without_events(self, block: Block, channels: Channels) -> Block:
         """An event's row has no value in any channel, and one in a column that the samples leave empty."""
-
-        def filled(place: int) -> np.ndarray:
-            cells = block.columns[place]
-            cells = without_missing(cells) if cells.type == pa.string() else cells
-            return ~cells.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-
-        empty = np.ones(len(block.rows), bool)
-        for place in channels.numeric:
-            if not (empty := empty & ~filled(place)).any():
-                return block
+        empty = _without_values(block, channels)
+        self._samples = self._samples if empty.all() else block
+        marker = self.places.get("label") if self.recipe.at_events else None
         events = np.zeros(len(empty), bool)
-        for place in set(range(len(block.columns))) - {*channels.columns, *self.places.values()}:
-            if not empty.all() and (marks := filled(place))[~empty].mean() < 0.5:
-                events |= empty & marks
+        if empty.any() and (usual := self._samples):
+            samples = ~_without_values(usual, channels)
+            for place in set(range(len(block.columns))) - (
+                {*channels.columns, *self.places.values()} - {marker}
+            ):
+                if _filled(usual.columns[place])[samples].mean() < 0.5:
+                    events |= empty & _filled(block.columns[place])
         self.notes.skipped[EVENT] += int(events.sum())
-        return block.where(~events)
+        if marker is not None and (events.any() or self._marker):
+            block.columns[marker] = self._handed_on(block.columns[marker].cast(pa.string()), events)
+        return block.where(~events) if events.any() else block
+
+    def _handed_on(self, markers: pa.Array, events: np.ndarray) -> pa.Array:
+        """The marker on an event's own row goes to the next sample."""
+        cells = markers.to_pylist()
+        for place, cell in enumerate(cells):
+            if events[place]:
+                self._marker = cell or self._marker
+            elif self._marker:
+                cells[place], self._marker = self._marker, None
+        return pa.array(cells, pa.string())
 
     def codes(self, block: Block, bad: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """A `bad` row, whose cells are empty, is taken to belong with the row above."""
@@ -234,8 +248,21 @@ class RowParser:
         if self.recipe.missing == "error" and (missing := missing.T & usable).any():
             with self.table.locating(block, columns):
                 raise BadCell(
-                    missing.argmax(), "a value is missing. Fill it in, or prepare with --missing drop."
+                    missing.argmax(), "a value is missing. Fill it in, or leave out --missing error."
                 )
+
+
+def _filled(cells: pa.Array) -> np.ndarray:
+    cells = without_missing(cells) if cells.type == pa.string() else cells
+    return ~cells.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+
+
+def _without_values(block: Block, channels: Channels) -> np.ndarray:
+    empty = np.ones(len(block.rows), bool)
+    for place in channels.numeric:
+        if not (empty := empty & ~_filled(block.columns[place])).any():
+            break
+    return empty
 
 
 def _totals(first_column: pa.Array) -> np.ndarray:

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from domainbed.datasets.store import Store
 from domainbed.errors import DomainBedError, counted, warn
 from domainbed.preparing.cells import MISSING_MARKS
 from domainbed.preparing.checks import regression
+from domainbed.preparing.choosing import TEXT
 from domainbed.preparing.names import listing
 from domainbed.preparing.reading import Reader
 from domainbed.preparing.stages import (
@@ -31,7 +33,10 @@ _EVENTS = {
     "resets": "Times that start again",
     "filled": "Values interpolated",
     "unlabelled windows": "Windows dropped as mostly unlabelled",
+    "lost events": "Events dropped as too near an end, a gap or a missing value",
 }
+_NEARLY_ALL = 0.9
+_VALUES_AT_ONCE = 1 << 22
 
 
 def reading_lines(reader: Reader) -> list[str]:
@@ -44,8 +49,9 @@ def reading_lines(reader: Reader) -> list[str]:
     if schema.left_out:
         reasons = (f"{name} ({reason})" for name, reason in schema.left_out.items())
         lines.append(f"Columns left out: {listing(reasons, _MOST_NAMES)}")
-    if schema.kind == "table" and "text" in schema.left_out.values():
+    if schema.kind == "table" and TEXT in schema.left_out.values():
         lines.append("To make inputs of a text column's values, name it in --categories")
+    lines += reader.names.labels.lines()
     if (
         len(sensors := schema.sensor_names) > 1
         and notes.events["joined by time"] + notes.events["joined by row"]
@@ -127,6 +133,24 @@ def warn_of_classes(reader: Reader, counts: Mapping[str, Counter[str]], subjects
         warn("there is only one domain, so none can be held out: train with --test_envs none.")
 
 
+def warn_of_gaps(store: Store) -> None:
+    if store.kind != "table" or not (names := store.channel_names):
+        return
+    filled, size = np.zeros((len(store.sizes), len(names)), int), max(1, _VALUES_AT_ONCE // len(names))
+    for env, count in enumerate(store.sizes):
+        for start in range(0, count, size):
+            filled[env] += (~np.isnan(store.inputs(env)[start : start + size])).sum(axis=0)
+    if empty := [name for name, count in zip(names, filled.sum(axis=0)) if not count]:
+        raise DomainBedError(f"no row has a value of {listing(empty)}: leave it out with --ignore_columns.")
+    lacking = [
+        f"{domain} ({listing((name for name, count in zip(names, counts) if count <= (1 - _NEARLY_ALL) * rows), 6)})"
+        for domain, counts, rows in zip(store.environments, filled, store.sizes)
+        if counts.min() <= (1 - _NEARLY_ALL) * rows
+    ]
+    if lacking:
+        warn(f"some domains lack nearly all values of a channel: {listing(lacking, 6)}.")
+
+
 def nothing_found(source: object, reader: Reader) -> DomainBedError:
     notes, recipe = reader.notes, reader.recipe
     warn_of_remarks(notes)
@@ -153,12 +177,20 @@ def main_cause(reader: Reader) -> str:
         file, sensor = next(iter(notes.incomplete.items()))
         others = f" Others found: {listing(sorted(notes.other_sensors))}." * bool(notes.other_sensors)
         return f"{file} has no rows of the sensor {sensor}: name those to join with --sensors.{others}"
-    empty = {"label": events["empty labels"], "domain": dropped["no domain"], "time": dropped["no time"]}
+    if recipe.at_events and not events["marked"]:
+        return "No event was found: name a column of markers with --label, or a file of events with --labels."
+    empty = {
+        "label": 0 if recipe.at_events else events["empty labels"],
+        "domain": dropped["no domain"],
+        "time": dropped["no time"],
+    }
     for role, count in empty.items():
         if role in schema.columns and count > events["read"] / 2 > 0 and not reader.predicting:
             return (
                 f"The column {schema.columns[role]} is empty in {count:,} of {events['read']:,} rows, "
                 f"and every row needs its {role}: if one stands for the rows below it, fill it down."
+                + " If it marks events, pass --before_event."
+                * (role == "label" and bool(recipe.window))
             )
     if dropped[NO_LABEL] == rows > 0 or (events["unlabelled windows"] and not _unmeant_drops(notes) > 0.5):
         return (
@@ -191,6 +223,8 @@ def main_cause(reader: Reader) -> str:
             f"If it is only uneven, pass --max_gap {enough:g}."
         )
     longest = max(notes.lengths, default=0)
+    if recipe.at_events:
+        return "The events lie too near an end or a gap for a whole --window."
     if commonest == "changes" and longest < min(4, window) and "time" not in schema.columns:
         return "If subjects' rows are interleaved, give --time or sort them; otherwise shorten --window."
     if (recipe.stride or 0) > 2 * window and dropped[LEFT_OVER] and longest >= window:

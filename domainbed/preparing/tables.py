@@ -16,10 +16,18 @@ import numpy as np
 import pyarrow as pa
 
 from domainbed.errors import DomainBedError, counted, import_extra, suggestion
+from domainbed.preparing.benchmark_formats import SvmlightTable, is_svmlight, read_arff
 from domainbed.preparing.cells import BLOCK_BYTES, TITLE_ROWS, Block, Table
-from domainbed.preparing.files import EXCEL_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES
-from domainbed.preparing.names import column_key, is_time_name, listing
+from domainbed.preparing.files import (
+    EXCEL_SUFFIXES,
+    JSON_SUFFIXES,
+    PARQUET_SUFFIXES,
+    is_annotations,
+    is_signals,
+)
+from domainbed.preparing.names import column_key, fits, is_time_name, listing
 from domainbed.preparing.recipe import FileFormat, Recipe, check_column_count
+from domainbed.preparing.signals import annotations, open_signals
 from domainbed.preparing.text import TextTable, open_text
 from domainbed.system.documents import parse_json
 
@@ -44,8 +52,24 @@ def open_table(path: Path, wanted: Sequence[str], file_format: FileFormat, recip
         yield MemoryTable(
             path, _matlab_cells(path, wanted, file_format, recipe.channel_axis), file_format.skip_rows
         )
+    elif is_signals(path):
+        with open_signals(path, wanted) as signals:
+            yield signals
+    elif suffix == ".arff":
+        cells, nominal = read_arff(path, file_format.encoding)
+        yield MemoryTable(path, cells, nominal=nominal)
+    elif is_svmlight(path, file_format.encoding):
+        yield SvmlightTable(path, wanted, file_format.encoding)
     else:
         yield TextTable(path, wanted, file_format)
+
+
+def open_labels(
+    path: Path, wanted: Sequence[str], file_format: FileFormat
+) -> contextlib.AbstractContextManager[Table]:
+    if is_annotations(path):
+        return contextlib.nullcontext(MemoryTable(path, annotations(path)))
+    return open_table(path, wanted, file_format, Recipe())
 
 
 class ParquetTable(Table):
@@ -67,9 +91,11 @@ class ParquetTable(Table):
 
 
 class MemoryTable(Table):
-    def __init__(self, source: Path | str, cells: pa.Table, skip_rows: int = 0) -> None:
+    def __init__(
+        self, source: Path | str, cells: pa.Table, skip_rows: int = 0, nominal: Collection[int] = ()
+    ) -> None:
         super().__init__(source, cells.column_names)
-        self._cells, self._skip_rows = cells, skip_rows
+        self._cells, self._skip_rows, self.nominal = cells, skip_rows, nominal
 
     def _read(self) -> Iterator[Block]:
         return _numbered(iter(self._cells[self._skip_rows :].to_batches(BLOCK_BYTES // 16)), self._skip_rows)
@@ -100,11 +126,14 @@ def _plain(column: pa.Array) -> pa.Array:
 
 
 def _chosen(path: Path, names: Sequence[str], given: str | None, noun: str) -> str:
-    if given in names or (given is None and len(names) == 1):
-        return given or names[0]
+    fitting = [name for name in names if given is None or fits(name, given)]
+    if given in names or len(fitting) == 1:
+        return given if given in names else fitting[0]
     if not names:
         raise DomainBedError(f"{path} has no {noun} with a table in it.")
-    problem = f"no {noun} {given!r}.{suggestion(given, names)}" if given else f"several {noun}s."
+    problem = (
+        f"no {noun} {given!r}.{suggestion(given, names)}" if given and not fitting else f"several {noun}s."
+    )
     raise DomainBedError(f"{path} has {problem} Name one of {listing(names)} with --table.")
 
 
@@ -274,10 +303,13 @@ def _matlab_cells(path: Path, wanted: Sequence[str], file_format: FileFormat, ax
         raise DomainBedError(f"{path} is not a whole MATLAB file: save it again.") from None
     arrays = {name: value.squeeze() for name, value in variables.items() if value.dtype.kind in "biufU"}
     numeric = {name: value for name, value in arrays.items() if value.dtype.kind != "U" and value.size > 1}
-    candidates = [name for name, value in numeric.items() if value.ndim == 2 or name == file_format.table]
+    given = file_format.table or ""
+    asked = {name for name in arrays if any(fits(name, one) for one in wanted)}
+    candidates = [name for name, value in numeric.items() if value.ndim == 2 or fits(name, given)]
     vectors = [name for name, value in numeric.items() if value.ndim == 1]
-    longest = sorted(vectors, key=lambda name: -len(numeric[name]))[:1]
+    longest = sorted(vectors, key=lambda name: (name not in asked, -len(numeric[name])))[:1]
     name = _chosen(path, candidates or longest, file_format.table, "variable")
+    title = given if "*" in given and name not in asked else name  # the same in every file
     matrix = numeric[name].reshape(len(numeric[name]), -1)
     if numeric[name].ndim > 2 or (axis is None and matrix.shape[1] > len(matrix)):
         raise DomainBedError(
@@ -285,15 +317,18 @@ def _matlab_cells(path: Path, wanted: Sequence[str], file_format: FileFormat, ax
             "If each row is a channel, pass --channel_axis first."
         )
     columns = list(matrix if axis == "first" and matrix.shape[1] > 1 else matrix.T)
-    numbered = [f"{name}_{place + 1}" for place in range(len(columns))] if len(columns) > 1 else [name]
+    numbered = [f"{title}_{place + 1}" for place in range(len(columns))] if len(columns) > 1 else [title]
     names = list(file_format.columns or numbered)
     if len(names) != len(columns):
         raise DomainBedError(
             f"{path}: {name} has {counted(len(columns), 'column')}, and --columns names {len(names)}."
         )
-    keys, count = set(map(column_key, wanted)), len(columns[0])
+    count = len(columns[0])
     for other, value in arrays.items():
-        if other != name and (value.shape == (count,) or (not value.ndim and column_key(other) in keys)):
+        is_column = (
+            value.shape in ((count,), ()) if other in asked else value.shape == (count,) and "*" not in given
+        )
+        if other != name and is_column:
             names.append(other)
             columns.append(np.broadcast_to(value, count))
     return pa.table([column.astype(column.dtype.newbyteorder("=")) for column in columns], names=names)

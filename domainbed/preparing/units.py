@@ -79,15 +79,19 @@ class Magnitudes:
 
     def __init__(self, channels: Sequence[str]) -> None:
         self._names, self._sensors = channels, sensors_of(channels)
-        self._sums: dict[tuple[str, int, int], np.ndarray] = {}  # rows, then each channel's sum of squares
+        self._sums: dict[
+            tuple[str, int, int], np.ndarray
+        ] = {}  # each channel's count, then its sum of squares
 
     def observe(self, file: str, inputs: np.ndarray, subjects: np.ndarray, labels: np.ndarray) -> None:
         """`inputs` is (example, channel) or (example, time, channel); `subjects` and `labels` are codes."""
         values = inputs.reshape(len(inputs), -1, inputs.shape[-1])
-        squares = np.einsum("etc,etc->ec", values, values, dtype=float)
+        missing = np.isnan(values)
+        values = np.where(missing, 0, values) if missing.any() else values
+        each = np.hstack([(~missing).sum(axis=1), np.einsum("etc,etc->ec", values, values, dtype=float)])
         keys, group = np.unique(np.stack([subjects, labels], axis=1), axis=0, return_inverse=True)
-        sums = np.zeros((len(keys), 1 + squares.shape[1]))
-        np.add.at(sums, group.ravel(), np.insert(squares, 0, values.shape[1], axis=1))
+        sums = np.zeros((len(keys), each.shape[1]))
+        np.add.at(sums, group.ravel(), each)
         for (domain, label), some in zip(keys.tolist(), sums):
             self._sums[file, domain, label] = self._sums.get((file, domain, label), 0) + some
 
@@ -131,9 +135,8 @@ class Magnitudes:
         sums = self._table()
         overall = _magnitudes(sums.sum().to_frame().T, sensors)[0]
         each = _magnitudes(sums, sensors)
-        return [
-            list(one) for one in zip(sensors, each.min(0).tolist(), overall.tolist(), each.max(0).tolist())
-        ]
+        sizes = np.nan_to_num([np.fmin.reduce(each), overall, np.fmax.reduce(each)])
+        return [[sensor, *own] for sensor, own in zip(sensors, sizes.T.tolist())]
 
     def _table(self) -> pd.DataFrame:
         index = pd.MultiIndex.from_tuples(list(self._sums), names=["file", "domain", "label"])
@@ -177,16 +180,17 @@ def scale_report(
     )
 
 
-def _magnitudes(sums: pd.DataFrame, sensors: Sequence[Sequence[int]]) -> np.ndarray:
-    means = sums.to_numpy()[:, 1:] / sums.to_numpy()[:, :1]
+def _magnitudes(sums: pd.DataFrame, sensors: Sequence[Sequence[int]], fewest: int = 1) -> np.ndarray:
+    """NaN where a channel has under `fewest` values."""
+    counts, squares = np.hsplit(sums.to_numpy(), 2)
+    means = squares / np.where(counts >= fewest, counts, np.nan)
     return np.sqrt(
         np.array([means[:, sensor].sum(axis=1) for sensor in sensors]).reshape(len(sensors), len(sums)).T
     )
 
 
 def _logarithms(sums: pd.DataFrame, sensors: Sequence[Sequence[int]]) -> pd.DataFrame:
-    sums = sums[sums[0] >= FEWEST_ROWS]
-    magnitudes = _magnitudes(sums, sensors)
+    magnitudes = _magnitudes(sums, sensors, FEWEST_ROWS)
     return pd.DataFrame(np.log(np.where(magnitudes > 0, magnitudes, np.nan)), index=sums.index)
 
 

@@ -1,5 +1,6 @@
 """Rows to windows or clips, block by block. The result does not depend on where the blocks end."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 
@@ -29,22 +30,37 @@ class Windower:
         self.stride = recipe.stride or self.window
         self.longest_fill = longest_fill(self.window) if recipe.missing == "interpolate" else 0
         self._clock = Clock(0, recipe.max_gap or np.inf)
+        self._streams: dict[tuple[int, int], _Clip | _Stream] = {}
         self.notes = Notes()
 
     def cut(self, blocks: Iterable[Rows]) -> Stage[Examples]:
-        blocks, new_stream = _evenly(blocks), _Clip if self.recipe.clips else _Stream
-        streams: dict[tuple[int, int], _Clip | _Stream] = {}
+        blocks = _evenly(blocks)
         for block in self._after_judging_steps(blocks) if self._timed else blocks:
-            for key, places in block.streams() if self._timed else [((0, 0), np.arange(len(block)))]:
-                # The latest goes last.
-                streams[key] = streams.pop(key) if key in streams else new_stream(self)
-                yield from streams[key].push(block[places])
-                if len(streams) > _OPEN_STREAMS:
-                    yield from streams.pop(next(iter(streams))).close()
-        for stream in streams.values():
+            yield from self.push(block)
+        yield from self.close()
+        return self.notes
+
+    def push(self, rows: Rows) -> Iterator[Examples]:
+        """The examples that these rows complete."""
+        streams, new_stream = self._streams, _Clip if self.recipe.clips else _Stream
+        for key, places in rows.streams() if self._timed else [((0, 0), np.arange(len(rows)))]:
+            # The latest goes last.
+            streams[key] = streams.pop(key) if key in streams else new_stream(self)
+            yield from streams[key].push(rows[places])
+            if len(streams) > _OPEN_STREAMS:
+                yield from streams.pop(next(iter(streams))).close()
+
+    def close(self) -> Iterator[Examples]:
+        for stream in self._streams.values():
             yield from stream.close()
         self._check_clock()
-        return self.notes
+
+    def judge(self, first: Rows) -> bool:
+        """Settle what a gap is from a file's first rows. False if more of them could change that."""
+        steps = first[:_ROWS_TO_JUDGE].steps_within_streams(not (self.predicting or self.recipe.at_events))
+        if len(steps := steps[steps > 0][:STEPS_TO_JUDGE]):
+            self._clock = Clock.judged(steps, self.recipe.max_gap, self.window)
+        return len(steps) == STEPS_TO_JUDGE or len(first) >= _ROWS_TO_JUDGE
 
     def compare(self, rows: Rows, previous: Rows | None, gaps_break: bool = True) -> np.ndarray:
         """Where a row's names or time do not carry on from those of the row before."""
@@ -53,7 +69,7 @@ class Windower:
             return np.diff(getattr(rows, name), prepend=getattr(previous or rows[:1], name))
 
         changes = (steps("domain") != 0) | (steps("recording") != 0)
-        if not self.recipe.by_majority:
+        if not self.recipe.crosses_labels:
             changes |= steps("label") != 0
         self.notes.events.update(rows=len(rows), changes=changes.sum())
         if not self._timed:
@@ -67,17 +83,11 @@ class Windower:
         return changes | resets | ((gaps | np.isnan(step)) & gaps_break)
 
     def _after_judging_steps(self, blocks: Iterator[Rows]) -> Iterator[Rows]:
-        """Settle what a gap is from the file's first rows, and hand all the blocks on."""
         seen: list[Rows] = []
-        steps = np.empty(0)
         for block in blocks:
             seen.append(block)
-            steps = Rows.joined(seen)[:_ROWS_TO_JUDGE].steps_within_streams(not self.predicting)
-            steps = steps[steps > 0][:STEPS_TO_JUDGE]
-            if len(steps) == STEPS_TO_JUDGE or sum(map(len, seen)) >= _ROWS_TO_JUDGE:
+            if self.judge(Rows.joined(seen)):
                 break
-        if len(steps):
-            self._clock = Clock.judged(steps, self.recipe.max_gap, self.window)
         return itertools.chain(seen, blocks)
 
     def _check_clock(self) -> None:
@@ -92,7 +102,7 @@ class Windower:
 
 
 class _Stream:
-    """Slides a window over the rows of one stream."""
+    """Slides a window over the rows of one stream, and takes it at each stride, or at each event."""
 
     def __init__(self, windower: Windower) -> None:
         self._of = windower
@@ -106,7 +116,13 @@ class _Stream:
     def push(self, rows: Rows) -> Iterator[Examples]:
         resumes = np.diff(rows.usable, prepend=(self._previous or rows[:1]).usable)
         rows.breaks = rows.breaks | self._of.compare(rows, self._previous) | resumes | ~rows.usable
+        is_held = rows.label == np.append(
+            self._previous.label if self._previous else NO_NAME, rows.label[:-1]
+        )
         self._previous = rows[np.array([-1])]
+        if self._of.recipe.at_events:  # a marker that lasts for several rows is one event, at the first
+            self._of.notes.events["marked"] += int((rows.label != NO_NAME).sum())
+            rows = dataclasses.replace(rows, label=np.where(is_held, NO_NAME, rows.label))
         return self._cut(self._filled(rows, self._of.longest_fill) if self._of.longest_fill else rows)
 
     def close(self) -> Iterator[Examples]:
@@ -130,28 +146,36 @@ class _Stream:
         if not len(rows):
             return
         window, stride, notes = self._of.window, self._of.stride, self._of.notes
-        good = rows.usable & ~np.isnan(rows.values).any(axis=1)
+        before = self._of.recipe.before_event
+        good = rows.usable & (self._of.recipe.keeps_gaps | ~np.isnan(rows.values).any(axis=1))
         places = np.arange(len(rows))
         # Where each row's stretch began. It is negative if that was in an earlier block, and ahead for a bad row.
         began = np.maximum.accumulate(np.where(good, np.where(rows.breaks, places, -self._run), places + 1))
         run = places - began + 1
         stretch = np.where(began < 0, self._stretch, rows.row[began.clip(0, len(rows) - 1)])
-        ends = np.flatnonzero((run >= window) & ((run - window) % stride == 0))
-        covered = np.where(run[ends] == window, window, min(window, stride)).sum()
-        notes.lengths.add(int(run.max()))
+        notes.lengths = {max(int(run.max()), *notes.lengths, 0)}
         notes.dropped[MISSING_VALUE] += int((rows.usable & ~good).sum())
-        notes.dropped[LEFT_OVER] += int(good.sum() - covered)
 
         held = rows if self._tail is None else Rows.joined([self._tail, rows])
+        ends, to_start = np.flatnonzero(run >= window), len(held) - len(rows) - window + 1
+        if before is None:
+            ends = ends[(run[ends] - window) % stride == 0]
+            covered = np.where(run[ends] == window, window, min(window, stride)).sum()
+            notes.dropped[LEFT_OVER] += int(good.sum() - covered)
+        else:
+            ends = ends[held.label[ends + to_start + before] != NO_NAME]
+            notes.events["lost events"] += int((rows.label != NO_NAME).sum()) - len(ends)
         self._run, self._stretch = int(run[-1]), int(stretch[-1])
         self._tail = held[np.arange(len(held) - min(self._run, window - 1), len(held))]
         size = max(1, _BATCH_VALUES // (window * rows.values.shape[1]))
         for first in range(0, len(ends), size):
             last = ends[first : first + size]
-            starts = last + len(held) - len(rows) - window + 1
+            starts = last + to_start
             places = starts[:, None] + np.arange(window)
             examples = Examples.cut(held.values[places], held[starts], rows[last], stretch[last])
-            if self._of.recipe.by_majority:
+            if before is not None:
+                examples.label = held.label[starts + before]
+            elif self._of.recipe.by_majority:
                 examples.label = _commonest(held.label[places])
                 kept = (examples.label != NO_NAME) | self._of.predicting
                 notes.events["unlabelled windows"] += int((~kept).sum())

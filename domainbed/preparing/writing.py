@@ -15,7 +15,8 @@ from domainbed import catalog
 from domainbed.datasets.store import Store, StoreWriter, is_store
 from domainbed.errors import DomainBedError, counted, note
 from domainbed.preparing.checks import check_store
-from domainbed.preparing.files import Found, PathPattern, find_files
+from domainbed.preparing.derived import with_date
+from domainbed.preparing.files import SOUND_SUFFIXES, Found, PathPattern, find_files, is_signals
 from domainbed.preparing.groups import (
     Groups,
     axes_lines,
@@ -24,7 +25,7 @@ from domainbed.preparing.groups import (
     deal_subjects,
     parse_axes,
 )
-from domainbed.preparing.names import NO_NAME, column_key, listing
+from domainbed.preparing.names import NO_NAME, fits, listing
 from domainbed.preparing.reading import Reader
 from domainbed.preparing.recipe import FileFormat, Grouping, Recipe, settings_from
 from domainbed.preparing.rows import Names
@@ -35,13 +36,14 @@ from domainbed.preparing.summary import (
     nothing_found,
     reading_lines,
     warn_of_classes,
+    warn_of_gaps,
     warn_of_reading,
     warn_of_remarks,
 )
 from domainbed.preparing.units import Magnitudes
 
 _ALSO_TAKEN = ("Debug", "MNIST", "office_home", "terra_incognita", "domain_net", "spawrious224")
-_OF_TABLES = ("window", "path", "rename", "sums", "categories", "scale", "positions")
+_OF_TABLES = ("window", "path", "rename", "sums", "categories", "scale", "positions", "ignore_columns")
 _NOUNS = {"windows": "windows", "table": "rows", "arrays": "arrays", "images": "images"}
 
 
@@ -58,7 +60,14 @@ def prepare(
     )
     if found.unread:
         note(found.unread)
-    new_reader = functools.partial(Reader, file_format=file_format, grouped=bool(grouping.groups))
+    if recipe.rate and not (recipe.time or recipe.source_rate or is_signals(found.files[0].path)):
+        raise DomainBedError(
+            "--rate needs a clock: name it with --time, or state the files' rate with --source_rate."
+        )
+    surveyed = Reader(recipe, file_format).survey(found)
+    new_reader = functools.partial(
+        Reader, file_format=file_format, grouped=bool(grouping.groups), surveyed=surveyed
+    )
     recipe = _with_clock(found, new_reader(recipe))
     groups = _groups(grouping.groups, found, new_reader(recipe))
     while isinstance(
@@ -113,10 +122,12 @@ def _write(
         if groups and (better := _mixed_groups(grouping.groups, groups, classes, file_format)):
             return better
         warn_of_reading(reader)
-        magnitudes.check(reader.names["domain"].names, file_format, bool(recipe.scale))
+        if found.files[0].path.suffix.lower() not in SOUND_SUFFIXES:  # which has one unit, and any loudness
+            magnitudes.check(reader.names["domain"].names, file_format, bool(recipe.scale))
 
         def check(staged: Store) -> None:
             check_store(staged, file_format.accept)
+            warn_of_gaps(staged)
             warn_of_classes(reader, writer.counts, set(classes))
 
         domains = [name for name in (groups.members if groups else recipe.positions) if name in writer.counts]
@@ -125,7 +136,7 @@ def _write(
 
     noun = "clips" if recipe.clips else _NOUNS[store.kind]
     size = f" of {shape[0]} rows" * (store.kind == "windows") if shape else ""
-    size += f" at {recipe.rate:g} Hz" if recipe.rate else ""
+    size += f" at {rate:g} Hz" if (rate := recipe.rate or (schema.rates and preprocessing["rate_hz"])) else ""
     return [
         f"{folder.name}: {sum(store.sizes):,} {noun}{size}, {len(store.class_names):,} classes, "
         f"{counted(len(store.environments), 'domain')}, from {counted(reader.notes.events['files'], 'file')}",
@@ -138,11 +149,15 @@ def _write(
 
 
 def _with_clock(found: Found, reader: Reader) -> Recipe:
-    """The recipe, with the column that is plainly a clock as its --time."""
-    recipe = reader.recipe
-    if recipe.window and not (recipe.time or recipe.source_rate or "gaps" in reader.file_format.accept):
+    """The recipe, with the column that is plainly a clock as its --time, and with its date."""
+    recipe, file_format = reader.recipe, reader.file_format
+    if recipe.window and not (recipe.time or recipe.source_rate or "gaps" in file_format.accept):
         next(reader.read(found), None)
         recipe = dataclasses.replace(recipe, time=reader.schema.clock)
+    # Labels' intervals, or a format, may be meant for the time of day alone.
+    if recipe.window and recipe.time and not file_format.labels and "%d" in (file_format.time_format or "%d"):
+        with reader.open(found.files[0]) as table:
+            recipe = dataclasses.replace(recipe, time=with_date(table, recipe.time))
     if recipe.max_gap and not recipe.time:
         raise DomainBedError("--max_gap needs a clock: name it with --time.")
     return recipe
@@ -226,9 +241,14 @@ class _RecordingNumbers:
 def _preprocessing(reader: Reader, shape: tuple[int, ...]) -> dict[str, object]:
     recipe, schema = reader.recipe, reader.schema
     if schema.kind == "windows":
-        recipe = dataclasses.replace(recipe, window=shape[0])
-    recipe = dataclasses.replace(recipe, sensors=schema.sensor_names)
-    steps, rate = list(reader.notes.spacing.values()), recipe.rate or recipe.stated_rate()
+        recipe = dataclasses.replace(
+            recipe, window=shape[0], missing=None if recipe.keeps_gaps else recipe.missing
+        )
+    recipe = dataclasses.replace(recipe, sensors=schema.sensor_names, categories=schema.categories)
+    steps, rate = (
+        list(reader.notes.spacing.values()),
+        recipe.rate or recipe.stated_rate() or min(schema.rates, default=None),
+    )
     return {
         **recipe.as_preprocessing(),
         "time_step": float(np.median(steps)) if steps else None,
@@ -241,8 +261,8 @@ def _check_flags(recipe: Recipe, file_format: FileFormat, grouping: Grouping) ->
     roles = PathPattern(recipe.pattern).roles if recipe.pattern else []
     joins = recipe.sensor or "sensor" in roles
     problems = {
-        "--rate needs a clock: name it with --time, or state the files' rate with --source_rate.": (
-            recipe.rate and not (recipe.time or recipe.source_rate)
+        "--before_event needs events: a column of markers as --label, or a file of them as --labels.": (
+            recipe.at_events and "label" in roles
         ),
         "{sensor} is for recordings: give --window too.": joins and not recipe.window,
         "--sensors needs --sensor, or {sensor} in --pattern.": recipe.sensors and not joins,
@@ -263,9 +283,10 @@ def _check_flags(recipe: Recipe, file_format: FileFormat, grouping: Grouping) ->
 def _check_result(reader: Reader, groups: Groups | None, classes: set[str]) -> None:
     reader.check()
     reader.scales.check_used()
-    met = set(map(column_key, reader.notes.names))
-    for name in (name for name in reader.recipe.new_names() if column_key(name) not in met):
-        raise DomainBedError(f"--rename: no file has a column or a sensor {name!r}.")
+    met = {*reader.notes.names, *(reader.schema.channels or ())}
+    for name, flag in reader.recipe.columns_named().items():
+        if name not in met and not any(fits(column, name) for column in met):
+            raise DomainBedError(f"--{flag}: no file has a column or a sensor {name!r}.")
     if groups:
         groups.check_all_found(reader.names["domain"].names)
     if len(classes) < 2:

@@ -1,0 +1,234 @@
+"""Which columns are channels, and which are categories, where no flag says."""
+
+import contextlib
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from domainbed.datasets.store import natural_order
+from domainbed.errors import DomainBedError
+from domainbed.preparing.cells import (
+    MISSING_MARKS,
+    BadCell,
+    Block,
+    NumberReader,
+    Table,
+    distinct,
+    holds_number,
+    is_number_type,
+    looks_numeric,
+    without_missing,
+)
+from domainbed.preparing.clocks import DATE, TIME_OF_DAY, are_all
+from domainbed.preparing.names import BadName, Vocabulary, as_number, fits, is_named, is_time_name, listing
+from domainbed.preparing.recipe import MAX_CLASSES, TICKS_PER_SECOND, Recipe
+
+A_TIME, TEXT, _EMPTY, _CONSTANT = "a time", "text", "empty", "constant"
+_INDEX_NAME = re.compile(
+    r"|#|unnamed.*|_*index(_level_\d+_*)?|level_\d|(.*_)?(idx|id)|(row|sample|frame|packet|seq|sequence|subject"
+    r"|user|patient|participant|trial|session|recording|domain|label|class|activity)(_?(id|index|no|nr|num|number|counter))?"
+)
+_ALSO_MEASURED = re.compile("activity")
+_DATED = f"({DATE}|{TIME_OF_DAY}).*"
+_SAMPLE = 200
+_ENOUGH_TO_JUDGE = 8
+_FEW_VALUES = 50
+_MOST_CODES = 30
+
+
+@dataclass
+class Survey:
+    """What a file's first rows cannot show, by column."""
+
+    categories: dict[str, list[str]] = field(default_factory=dict)  # the channels of each
+    reasons: dict[str, str | None] = field(default_factory=dict)  # to leave it out; None for a channel
+    also_wanted: list[str] = field(default_factory=list)  # columns that a sparse file may leave unwritten
+
+
+def survey(tables: Iterable[Table], recipe: Recipe, may_choose: bool) -> Survey:
+    """Read on through the files for as long as a column is in doubt. Hidden columns have other uses."""
+    limits: dict[str, int] = {}  # the most values that leave it in doubt
+    named = list(recipe.categories)
+    counts: dict[str, Counter[str]] = {}
+    cells: dict[tuple[str, str], str] = {}  # where each value first stands
+    for number, table in enumerate(tables):
+        if not number:
+            limits = _in_doubt(table, recipe) if may_choose else {}
+            named += [name for name, limit in limits.items() if limit == MAX_CLASSES]
+            limits |= dict.fromkeys(named, MAX_CLASSES)
+            counts = {name: Counter() for name in limits}
+        places = {
+            name: table.require(name, "--categories") if name in named else table.find(name)
+            for name in limits
+        }
+        for block in table.blocks() if limits else ():
+            for name in [name for name in limits if places[name] is not None]:
+                place = places[name] or 0
+                values, which = category_values(block.columns[place], recipe.missing_numbers(name))
+                codes, firsts, sizes = np.unique(which, return_index=True, return_counts=True)
+                for code, first, size in itertools.islice(zip(codes, firsts, sizes), 2 * MAX_CLASSES):
+                    counts[name][values[code]] += int(size)
+                    cells.setdefault((name, values[code]), table.cell(block.rows[first], place))
+                if len(counts[name].keys() - {""}) > limits[name]:
+                    del limits[name]
+            if not limits:
+                break
+        if not limits:
+            break
+
+    found = Survey()
+    for name, count in counts.items():
+        values = [value for value in count if value]
+        # Numbers among one common word are a channel, so that the word is reported.
+        is_text = 2 * sum(map(holds_number, values)) <= len(values)
+        is_date = are_all(pa.array(values, pa.string()), _DATED)
+        reason = _EMPTY if not values else A_TIME if is_date else TEXT if is_text else None
+        is_few = name in limits and 2 * len(values) <= count.total() - count[""]
+        if name in named or (reason == TEXT and is_few and len(count) > 1 and not recipe.window):
+            found.categories[name] = _channels_of(
+                name, {value: cells[name, value] for value in values}, recipe
+            )
+        elif reason:
+            found.reasons[name] = reason
+        else:
+            found.reasons[name] = _CONSTANT if len(count) == 1 else None
+    return found
+
+
+def _in_doubt(table: Table, recipe: Recipe) -> dict[str, int]:
+    """The columns that may be categories, fill up later, or never vary. `MAX_CLASSES` marks a sure category."""
+    limits, times = {}, Counter(table.names)
+    for place, (name, cells) in enumerate(zip(table.names, table.first.columns)):
+        is_chosen = any(fits(name, one) for one in recipe.channels or ())
+        is_category = any(fits(name, one) for one in recipe.categories)
+        if place in table.hidden or times[name] > 1 or is_category or (recipe.channels and not is_chosen):
+            continue
+        reason = _why_not(cells, name, not place, bool(recipe.window))
+        is_declared = place in table.nominal and (is_chosen or reason in (None, TEXT))
+        if not recipe.window and (is_declared or (is_chosen and reason == TEXT)):
+            limits[name] = MAX_CLASSES
+        elif (
+            not recipe.window
+            and reason in (TEXT, _EMPTY)
+            and not is_named(name, _INDEX_NAME)
+            and not is_time_name(name)
+        ):
+            limits[name] = _FEW_VALUES
+        elif reason is None and not is_chosen and len(cells.unique()) == 1:
+            limits[name] = 1
+    return {name: limit for name, limit in limits.items() if name}
+
+
+def _channels_of(column: str, cells: dict[str, str], recipe: Recipe) -> list[str]:
+    limit = (MAX_CLASSES, "values: check that the column holds categories.")
+    values = Vocabulary(recipe.lookalikes, limit=limit)
+    for value, cell in cells.items():
+        try:
+            values.code(value)
+        except BadName as problem:
+            raise DomainBedError(f"{cell}: {problem}") from None
+    return [f"{column}={value}" for value in sorted(values.names, key=natural_order)]
+
+
+def category_values(cells: pa.Array, codes: Collection[float]) -> tuple[list[str], np.ndarray]:
+    """As `distinct`, with "" for every spelling of a missing value."""
+    names, which = distinct(cells)
+    return ["" if is_missing(name, codes) else name for name in names], which
+
+
+def is_missing(value: str, codes: Collection[float]) -> bool:
+    return value in MISSING_MARKS or bool(codes and as_number(value) in codes)
+
+
+def choose_channels(
+    table: Table, block: Block, taken: Collection[int], recipe: Recipe, surveyed: Survey
+) -> tuple[list[str], dict[str, str]]:
+    """The channels' names, and why each other column is left out."""
+    left_out, times = {}, Counter(table.names)
+    sums = {name: [table.find(column) for column in columns] for name, columns in recipe.addends().items()}
+    sums = {name: places for name, places in sums.items() if any(place is not None for place in places)}
+    encoded = {table.require(name, "--categories"): values for name, values in surveyed.categories.items()}
+    channels, taken = list(sums), {*taken, *itertools.chain(*sums.values())}
+    for place, (name, cells) in enumerate(zip(table.names, block.columns)):
+        if place in taken or place in encoded:
+            channels += encoded.get(place, [])
+            continue
+        if name in surveyed.reasons or table.rate:  # a file of signals holds nothing else
+            reason = surveyed.reasons.get(name)
+        else:
+            reason = _why_not(cells, name, not place, bool(recipe.window))
+        if reason is None and times[name] > 1 and len(cells.unique()) == 1:
+            reason = _CONSTANT
+        if reason is None:
+            channels.append(name)
+        elif name or reason != _EMPTY:
+            left_out[name or f"column {place + 1}"] = reason
+    if not channels:
+        reasons = listing(f"{name} is {reason}" for name, reason in left_out.items())
+        raise DomainBedError(
+            f"{table.source} has no column that looks like a channel ({reasons or 'none is left'}): "
+            "name them with --channels."
+        )
+    return channels, left_out
+
+
+def _why_not(column: pa.Array, name: str, leads: bool, ordered: bool) -> str | None:
+    is_text = column.type == pa.string()
+    column = (without_missing(column) if is_text else column).drop_null()
+    column = column.filter(~np.isnan(column.to_numpy())) if pa.types.is_floating(column.type) else column
+    cells = column.slice(0, _SAMPLE)
+    if not len(cells):
+        return _EMPTY
+    if is_time_name(name) or pa.types.is_temporal(cells.type) or are_all(cells, _DATED):
+        return A_TIME
+    if not name:
+        return "unnamed"
+    if is_named(name, _INDEX_NAME) and not (is_named(name, _ALSO_MEASURED) and _is_measured(column, ordered)):
+        return "an index or identifier"
+    # A column that is partly numbers is a channel, so that its other cells are reported and not passed over.
+    if not (
+        5 * sum(map(holds_number, cells.to_pylist())) >= len(cells) if is_text else is_number_type(cells.type)
+    ):
+        return TEXT
+    if is_text:  # such a cell, as of a second header, must not hide a clock
+        cells = cells.filter(pa.array(map(looks_numeric, cells.to_pylist()), pa.bool_()))
+    with contextlib.suppress(BadCell):
+        return _why_not_by_trend(NumberReader(None, ",").read(cells), name, leads, ordered)
+    return None
+
+
+def _is_measured(cells: pa.Array, ordered: bool) -> bool:
+    """Codes of classes are a few whole numbers, which in a recording hold for many rows, and in a table are small."""
+    texts, which = distinct(cells)
+    if 2 * sum(map(looks_numeric, texts)) <= len(texts):
+        return False
+    numbers = [as_number(text.replace(",", ".")) or 0.0 for text in texts]
+    if len(numbers) > _MOST_CODES or any(number % 1 for number in numbers):
+        return True
+    return np.count_nonzero(np.diff(which)) > len(which) / 5 if ordered else max(numbers) > _MOST_CODES
+
+
+def _why_not_by_trend(values: np.ndarray, name: str, leads: bool, ordered: bool) -> str | None:
+    """Counters and clocks rise from row to row, but for the few rows at which they start again."""
+    steps = np.diff(values)
+    is_unix = len(values) > 1 and any(
+        ((values > 1e9 * n) & (values < 2.2e9 * n)).all() for n in TICKS_PER_SECOND.values()
+    )
+    if ordered and is_unix and np.mean(steps >= 0) >= 0.9:  # a coarse clock stands still between its ticks
+        return A_TIME
+    if len(values) < _ENOUGH_TO_JUDGE or np.mean(steps > 0) < 0.9:
+        return None
+    if np.mean(steps == 1) >= 0.9:
+        return "a row counter"
+    if not ordered:
+        return None
+    if leads or values.min() > 1e9:
+        return A_TIME
+    if np.allclose(np.quantile(steps, [0.15, 0.85]), np.median(steps), rtol=0.01, atol=0):
+        return "rising evenly, as a clock does"
+    return None
