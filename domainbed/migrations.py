@@ -119,13 +119,6 @@ def newer_tensors(state: Mapping[str, Any]) -> Json:
     return {"votes": votes, "values": state["thresholds"].new_ones(votes.shape)}
 
 
-def model_fill(saved: Mapping[str, Any]) -> Sequence[float | None] | None:
-    """What fills a table's gaps. A model from before rows with gaps were kept has the same means, to standardise."""
-    means = (value for key, value in saved["model_dict"].items() if key.endswith("standardize.mean"))
-    fitting = (mean.tolist() for mean in means if mean.shape == tuple(saved["model_input_shape"]))
-    return saved.get("model_fill") or next(fitting, None)
-
-
 def meant_a_users_class(args: Mapping[str, Any], module: str, lacks_our_hparams: bool) -> bool:
     """Whether a stored plain name meant a class of the user's, perhaps the one that `module` defines today.
 

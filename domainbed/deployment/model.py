@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from domainbed import catalog, datasets, migrations
+from domainbed import catalog, datasets
 from domainbed.adaptations.base import named_adaptations
 from domainbed.algorithms._utils.ensemble import to_probabilities
 from domainbed.deployment import adapting
@@ -95,8 +95,7 @@ class Model:
         self.source_state = {
             key: value for key, value in saved["model_dict"].items() if key.startswith(f"{SOURCES}.")
         }
-        fill = description["preprocessing"]["kind"] == "table" and migrations.model_fill(saved)
-        self.gaps = Gaps.restored(fill) if fill else None
+        self.gaps = Gaps.restored(saved["model_fill"]) if saved.get("model_fill") else None
         self.decision: list[float] | None = description.get("decision")  # see `results.metrics`
         self._embedding = stored_embedding(description)
         self._backbone_moved_to = os.fspath(backbone) if backbone else None
