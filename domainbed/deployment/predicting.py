@@ -38,8 +38,8 @@ class Predictions:
     def __init__(self, model: "Model", /, min_confidence: float = 0.0, **options: Any) -> None:
         _check_confidence(min_confidence, model.class_names)
         self.classes, self.min_confidence, self._model = model.class_names, min_confidence, model
-        self._inputs = Inputs(model.description, options, model.algorithm, model.embedder)
-        self.reader = self._inputs.reader
+        self.inputs = Inputs(model.description, options, model.algorithm, model.embedder)
+        self.reader = self.inputs.reader
         self.observers: list[Callable[[np.ndarray, Examples, np.ndarray], None]] = []
         self._outcomes: Counter[tuple[str, int, bool]] = (
             Counter()
@@ -100,20 +100,18 @@ class Predictions:
         shuffled = predicts_from_batch(self._model.algorithm)
         numbers: dict[str, int] = {}
         for files, examples in _pools(
-            self._inputs.read(source), _SHUFFLED_POOL_BYTES if shuffled else _POOL_BYTES
+            self.inputs.read(source), _SHUFFLED_POOL_BYTES if shuffled else _POOL_BYTES
         ):
             probabilities = np.empty((len(examples), len(self.classes)), np.float32)
             for places in _mixed_by_domain(examples.domain) if shuffled else [np.arange(len(examples))]:
-                probabilities[places] = self._model.run(examples.inputs[places], self._inputs.tensor)
+                probabilities[places] = self._model.run(examples.inputs[places], self.inputs.tensor)
             for observe in self.observers:
                 observe(files, examples, probabilities)
             order = {
                 "_file": [numbers.setdefault(file, len(numbers)) for file in files],
                 "_row": examples.row,
             }
-            part = table_of(
-                order | self._positions(files, examples), probabilities, self.classes, self.min_confidence
-            )
+            part = self.rows_of(files, examples, probabilities).assign(**order)
             sure = probabilities.max(axis=1) >= self.min_confidence
             self._outcomes.update(
                 zip(part["true_label"].tolist(), probabilities.argmax(axis=1).tolist(), sure.tolist())
@@ -121,7 +119,8 @@ class Predictions:
             self._filled.update(name for name in part if name in self._filled or (part[name] != "").any())
             yield part
 
-    def _positions(self, files: np.ndarray, examples: Examples) -> dict[str, Any]:
+    def rows_of(self, files: np.ndarray, examples: Examples, probabilities: np.ndarray) -> pd.DataFrame:
+        """With every column, even those that say nothing."""
         kind, spelt = self.reader.schema.kind, self.reader.names.spelt
         place: dict[str, Any]
         if kind == "images":
@@ -132,12 +131,13 @@ class Predictions:
             place = {"file": files, "first_row": examples.row, "last_row": examples.last_row}
         else:
             place = {"file": files, "row": examples.row}
-        return {
+        positions = {
             **place,
             "time": [(stamp or "").strip() for stamp in examples.stamp],
             **{role: spelt(role, getattr(examples, role)) for role in STREAM},
             "true_label": self._model.named(spelt("label", examples.label)),
         }
+        return table_of(positions, probabilities, self.classes, self.min_confidence)
 
     def _columns(self, part: pd.DataFrame) -> list[str]:
         unwanted = {"_file", "_row", *["true_label"] * self._labels_are_just_folders()}

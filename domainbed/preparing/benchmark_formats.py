@@ -18,6 +18,7 @@ from domainbed.preparing.recipe import check_column_count
 from domainbed.preparing.text import open_text
 
 _SVMLIGHT_LINE = re.compile(r"[-+\d.eE]+(\s+qid:\d+)?(\s+\d+:[-+\w.]+)+")
+_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 _FEATURE = re.compile(r"feature_(\d{1,9})")
 
 
@@ -36,6 +37,12 @@ def read_arff(path: Path, encoding: str | None) -> tuple[pa.Table, list[int]]:
             f"{path} cannot be read as ARFF ({one_line(error)}). Mend it, or, if it is sparse or has string "
             "attributes, save it as CSV."
         ) from None
+    data = re.split(r"(?im)^@data.*$", text, maxsplit=1)[-1].splitlines()
+    for line in (line for line in data if not line.startswith("%")):  # SciPy passes over spare cells
+        if _QUOTED.sub("x", line).rstrip(",").count(",") >= len(attributes.names()):
+            raise DomainBedError(
+                f"{path}: {line[:60]!r} has more cells than there are attributes. Mend the row."
+            )
     nominal = [place for place, kind in enumerate(attributes.types()) if kind == "nominal"]
     columns = [rows[name] for name in attributes.names()]
     for place in nominal:

@@ -93,12 +93,15 @@ class Table:
             edit(block.columns)
         return block
 
-    def find(self, name: str) -> int | None:
-        """The place of a column, whatever its letter case and spacing. `*` is any text."""
+    def places(self, name: str) -> list[int]:
+        """Of the columns of that name, whatever their letter case and spacing. `*` is any text."""
         places = self._exact.get(tidy(name)) or self._loose.get(column_key(name)) or []
         if not places and "*" in name:
-            places = [place for place, own in enumerate(self.names) if fits(own, name)]
-        if len(places) > 1:
+            return [place for place, own in enumerate(self.names) if fits(own, name)]
+        return places
+
+    def find(self, name: str) -> int | None:
+        if len(places := self.places(name)) > 1:
             raise DomainBedError(
                 f"{self.source}: columns {' and '.join(str(place + 1) for place in places)} "
                 f"share the name {name!r}. Rename them, or choose others with --channels; or, if the header is a "

@@ -25,7 +25,15 @@ from domainbed.preparing.cells import (
     without_missing,
 )
 from domainbed.preparing.clocks import DATE, TIME_OF_DAY, are_all
-from domainbed.preparing.names import BadName, Vocabulary, as_number, fits, is_named, is_time_name, listing
+from domainbed.preparing.names import (
+    FREE_TEXT,
+    BadName,
+    Vocabulary,
+    as_number,
+    is_named,
+    is_time_name,
+    listing,
+)
 from domainbed.preparing.recipe import MAX_CLASSES, TICKS_PER_SECOND, Recipe
 
 A_TIME, TEXT, _EMPTY, _CONSTANT = "a time", "text", "empty", "constant"
@@ -50,78 +58,93 @@ class Survey:
     also_wanted: list[str] = field(default_factory=list)  # columns that a sparse file may leave unwritten
 
 
-def survey(tables: Iterable[Table], recipe: Recipe, may_choose: bool) -> Survey:
-    """Read on through the files for as long as a column is in doubt. Hidden columns have other uses."""
-    limits: dict[str, int] = {}  # the most values that leave it in doubt
-    named = list(recipe.categories)
-    counts: dict[str, Counter[str]] = {}
-    cells: dict[tuple[str, str], str] = {}  # where each value first stands
-    for number, table in enumerate(tables):
-        if not number:
-            limits = _in_doubt(table, recipe) if may_choose else {}
-            named += [name for name, limit in limits.items() if limit == MAX_CLASSES]
-            limits |= dict.fromkeys(named, MAX_CLASSES)
-            counts = {name: Counter() for name in limits}
-        places = {
-            name: table.require(name, "--categories") if name in named else table.find(name)
-            for name in limits
-        }
-        for block in table.blocks() if limits else ():
-            for name in [name for name in limits if places[name] is not None]:
-                place = places[name] or 0
-                values, which = category_values(block.columns[place], recipe.missing_numbers(name))
-                codes, firsts, sizes = np.unique(which, return_index=True, return_counts=True)
-                for code, first, size in itertools.islice(zip(codes, firsts, sizes), 2 * MAX_CLASSES):
-                    counts[name][values[code]] += int(size)
-                    cells.setdefault((name, values[code]), table.cell(block.rows[first], place))
-                if len(counts[name].keys() - {""}) > limits[name]:
-                    del limits[name]
-            if not limits:
-                break
-        if not limits:
-            break
+@dataclass
+class _Doubt:
+    """About a column, which lasts until it has shown over `limit` values."""
 
-    found = Survey()
-    for name, count in counts.items():
-        values = [value for value in count if value]
+    limit: int
+    is_category: bool = False  # for sure, so that only its values are in doubt
+    counts: Counter[str] = field(default_factory=Counter)  # "" is a missing value
+    cells: dict[str, str] = field(default_factory=dict)  # where each other value first stands
+
+    @property
+    def lasts(self) -> bool:
+        return len(self.cells) <= self.limit
+
+    def observe(self, table: Table, block: Block, place: int, codes: Collection[float]) -> None:
+        values, which = distinct(block.columns[place])
+        for value, first, count in zip(values, *np.unique(which, return_index=True, return_counts=True)[1:]):
+            self.counts["" if is_missing(value, codes) else value] += int(count)
+            if not is_missing(value, codes) and value not in self.cells:
+                self.cells[value] = table.cell(block.rows[first], place)
+            if not self.lasts:
+                return
+
+    def reason(self) -> str | None:
+        """To leave it out."""
+        values = list(self.cells)
+        if self.limit == 1 or not values:
+            return _EMPTY if not values else _CONSTANT if len(self.counts) == 1 else None
+        if are_all(pa.array(values), _DATED):
+            return A_TIME
         # Numbers among one common word are a channel, so that the word is reported.
-        is_text = 2 * sum(map(holds_number, values)) <= len(values)
-        is_date = are_all(pa.array(values, pa.string()), _DATED)
-        reason = _EMPTY if not values else A_TIME if is_date else TEXT if is_text else None
-        is_few = name in limits and 2 * len(values) <= count.total() - count[""]
-        if name in named or (reason == TEXT and is_few and len(count) > 1 and not recipe.window):
-            found.categories[name] = _channels_of(
-                name, {value: cells[name, value] for value in values}, recipe
-            )
-        elif reason:
-            found.reasons[name] = reason
+        return TEXT if 2 * sum(map(holds_number, values)) <= len(values) else None
+
+    @property
+    def has_few_values(self) -> bool:
+        """They recur, unlike names and identifiers, and there is more than one, if a gap counts."""
+        filled = self.counts.total() - self.counts[""]
+        return self.lasts and len(self.counts) > 1 and 2 * len(self.cells) <= filled
+
+
+def survey(tables: Iterable[Table], recipe: Recipe, may_choose: bool) -> Survey:
+    """Read on through the files for as long as a column is in doubt."""
+    doubts = {name: _Doubt(MAX_CLASSES, is_category=True) for name in recipe.categories}
+    for number, table in enumerate(tables):
+        if may_choose and not number:
+            doubts |= _doubts(table, recipe)
+        for name in recipe.categories:
+            table.require(name, "--categories")
+        lasting = {name: place for name in doubts if (place := table.find(name)) is not None}
+        for block in table.blocks() if lasting else ():
+            for name, place in lasting.items():
+                doubts[name].observe(table, block, place, recipe.missing_numbers(name))
+            if not (lasting := {name: place for name, place in lasting.items() if doubts[name].lasts}):
+                break
+        if not any(doubt.lasts for doubt in doubts.values()):
+            break
+    found = Survey()
+    for name, doubt in doubts.items():
+        if doubt.is_category or (doubt.reason() == TEXT and doubt.has_few_values):
+            found.categories[name] = _channels_of(name, doubt.cells, recipe)
         else:
-            found.reasons[name] = _CONSTANT if len(count) == 1 else None
+            found.reasons[name] = doubt.reason()
     return found
 
 
-def _in_doubt(table: Table, recipe: Recipe) -> dict[str, int]:
-    """The columns that may be categories, fill up later, or never vary. `MAX_CLASSES` marks a sure category."""
-    limits, times = {}, Counter(table.names)
+def _doubts(table: Table, recipe: Recipe) -> dict[str, _Doubt]:
+    """The columns that may be categories, fill up later, or never vary."""
+    doubts, is_table = {}, not recipe.window
+    chosen = {place for name in recipe.channels or () for place in table.places(name)}
+    taken = table.hidden.union(*map(table.places, recipe.categories))
     for place, (name, cells) in enumerate(zip(table.names, table.first.columns)):
-        is_chosen = any(fits(name, one) for one in recipe.channels or ())
-        is_category = any(fits(name, one) for one in recipe.categories)
-        if place in table.hidden or times[name] > 1 or is_category or (recipe.channels and not is_chosen):
-            continue
-        reason = _why_not(cells, name, not place, bool(recipe.window))
-        is_declared = place in table.nominal and (is_chosen or reason in (None, TEXT))
-        if not recipe.window and (is_declared or (is_chosen and reason == TEXT)):
-            limits[name] = MAX_CLASSES
-        elif (
-            not recipe.window
-            and reason in (TEXT, _EMPTY)
-            and not is_named(name, _INDEX_NAME)
-            and not is_time_name(name)
+        if (
+            place in taken
+            or not name
+            or len(table.places(name)) > 1
+            or (recipe.channels and place not in chosen)
         ):
-            limits[name] = _FEW_VALUES
-        elif reason is None and not is_chosen and len(cells.unique()) == 1:
-            limits[name] = 1
-    return {name: limit for name, limit in limits.items() if name}
+            continue
+        reason = _why_not(cells, name, not place, not is_table)
+        is_excluded = is_named(name, _INDEX_NAME) or is_named(name, FREE_TEXT) or is_time_name(name)
+        if is_table and (place in table.nominal or (chosen and reason == TEXT)):
+            if chosen or reason in (None, TEXT):
+                doubts[name] = _Doubt(MAX_CLASSES, is_category=True)
+        elif is_table and reason in (TEXT, _EMPTY) and not is_excluded:
+            doubts[name] = _Doubt(_FEW_VALUES)
+        elif reason is None and not chosen and len(cells.unique()) == 1:
+            doubts[name] = _Doubt(1)
+    return doubts
 
 
 def _channels_of(column: str, cells: dict[str, str], recipe: Recipe) -> list[str]:
@@ -133,12 +156,6 @@ def _channels_of(column: str, cells: dict[str, str], recipe: Recipe) -> list[str
         except BadName as problem:
             raise DomainBedError(f"{cell}: {problem}") from None
     return [f"{column}={value}" for value in sorted(values.names, key=natural_order)]
-
-
-def category_values(cells: pa.Array, codes: Collection[float]) -> tuple[list[str], np.ndarray]:
-    """As `distinct`, with "" for every spelling of a missing value."""
-    names, which = distinct(cells)
-    return ["" if is_missing(name, codes) else name for name in names], which
 
 
 def is_missing(value: str, codes: Collection[float]) -> bool:
@@ -168,6 +185,9 @@ def choose_channels(
             channels.append(name)
         elif name or reason != _EMPTY:
             left_out[name or f"column {place + 1}"] = reason
+    if not channels:  # then later checks say more than "constant" does
+        channels = [name for name, reason in left_out.items() if reason == _CONSTANT]
+        left_out = {name: reason for name, reason in left_out.items() if reason != _CONSTANT}
     if not channels:
         reasons = listing(f"{name} is {reason}" for name, reason in left_out.items())
         raise DomainBedError(

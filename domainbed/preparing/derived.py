@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from domainbed.errors import DomainBedError
 from domainbed.preparing.cells import Table, distinct, trimmed
 from domainbed.preparing.clocks import DATE, TIME_OF_DAY, are_all
-from domainbed.preparing.names import as_number, fits
+from domainbed.preparing.names import as_number
 from domainbed.preparing.recipe import ROLES, Recipe
 
 
@@ -24,10 +24,9 @@ def sources_of(recipe: Recipe) -> list[str]:
 def derive(table: Table, recipe: Recipe) -> None:
     """A column that is made of others takes the place of one, under the name by which its flag asks for it."""
     table.rename(list(map(recipe.renamed, table.names)))
+    table.hidden.update(place for name in recipe.ignore_columns for place in table.places(name))
     names = list(table.names)
     for place, name in enumerate(table.names):
-        if any(fits(name, ignored) for ignored in recipe.ignore_columns):
-            table.hidden.add(place)
         if words := [mark for mark in recipe.missing_marks(name) if as_number(mark) is None]:
             table.edits.append(functools.partial(_blank, place, words))
     for role in ROLES:

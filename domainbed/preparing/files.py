@@ -272,9 +272,8 @@ def _by_folders(root: Path, paths: list[Path]) -> list[DataFile]:
     """A level of folders that has one name everywhere, as in DOMAIN/images/CLASS/, is neither."""
     folders = [path.relative_to(root).parts[:-1] for path in paths]
     levels = list(zip(*folders)) if len(set(map(len, folders))) == 1 else []
-    spare = [place for place, names in enumerate(levels) if len(set(names)) == 1][::-1][
-        : max(0, len(levels) - 2)
-    ]
+    spare = [place for place, names in enumerate(levels) if len(set(names)) == 1]
+    spare = spare if len(levels) - len(spare) >= 2 else []
     files = []
     for path, own in zip(paths, folders):
         telling = [folder for place, folder in enumerate(own) if place not in spare]

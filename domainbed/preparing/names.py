@@ -16,6 +16,7 @@ _TIME_NAME = re.compile(
     rf"(t|ts|time|date|date_?time|(elapsed|epoch|unix|arrival|creation)(_?time)?|(milli|micro|nano)?seconds"
     rf"(_elapsed)?|millis|micros|ms|zeit|sample_?time(_?(fine|coarse))?|.*time_?stamp.*){_UNIT}"
 )
+FREE_TEXT = re.compile(r"(comment|note|remark|annotation)s?")
 USUAL_NAMES = {
     "label": re.compile(r"(label|class|activity|target|gesture)(_?(name|id))?"),
     "domain": re.compile(r"(domain|subject|user|participant|patient|person|site)(_?(name|id))?"),

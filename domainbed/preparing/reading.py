@@ -93,18 +93,16 @@ class Reader:
 
     def survey(self, found: Found) -> Survey:
         """What must be known of all the files before the first row is read."""
-        if found.kind != "tables":
-            return Survey()
         recipe, lead = self.recipe, found.files[0]
+        if found.kind != "tables" or recipe.sensor or "sensor" in lead.fields:
+            return Survey()
         with self.open(lead) as table:
-            is_one_sensor = not (recipe.sensor or "sensor" in lead.fields or recipe.positions)
-            may_choose = is_one_sensor and not (table.rate or image_path(table, recipe, self.schema, False))
+            may_choose = not (recipe.positions or table.rate or image_path(table, recipe, self.schema, False))
         also_wanted = self.schema.surveyed.also_wanted
         if isinstance(table, SvmlightTable):
             also_wanted += {name for other in self._each_table(found.files) for name in other.names}
-        return dataclasses.replace(
-            survey(self._each_table(found.files), recipe, may_choose), also_wanted=also_wanted
-        )
+        surveyed = survey(self._each_table(found.files), recipe, may_choose)
+        return dataclasses.replace(surveyed, also_wanted=also_wanted)
 
     def read(self, found: Found) -> Iterator[tuple[Path, Examples]]:
         """Batches of examples, none empty, each with the file that it came from."""
@@ -329,11 +327,12 @@ class Reader:
         return positions or [""]
 
     def _each_table(self, files: Iterable[DataFile]) -> Iterator[Table]:
+        """With the columns hidden that cannot be channels, as they have other uses."""
         for file in files:
             with self.open(file) as table:
                 taken = [*wanted_columns(file, self.recipe, self.file_format).values()]
                 taken += [column for columns in self.recipe.addends().values() for column in columns]
-                table.hidden.update(place for place in map(table.find, taken) if place is not None)
+                table.hidden.update(place for name in taken for place in table.places(name))
                 yield table
 
     @contextlib.contextmanager

@@ -27,9 +27,12 @@ class _Signals(NamedTuple):
     length: int
     read: Callable[[int, int], np.ndarray]  # from a start to a stop, as (sample, signal)
 
+    def ratio(self, rate: float) -> Fraction:
+        return Fraction(rate / self.rate).limit_denominator(10 * MAX_RATIO)
+
     def at(self, rate: float, start: int, stop: int) -> np.ndarray:
         """Those rows of the whole signal, resampled."""
-        up, down = Fraction(rate / self.rate).limit_denominator(10 * MAX_RATIO).as_integer_ratio()
+        up, down = self.ratio(rate).as_integer_ratio()
         if up == down:
             return self.read(start, stop)
         from scipy.signal import resample_poly
@@ -60,7 +63,7 @@ class SignalTable(Table):
                 f"{self.source} is at {self.own_rate:g} Hz, and cannot be read at {self.rate:g}: "
                 f"the limit is a factor of {MAX_RATIO:,}. Check --rate."
             )
-        count = min(math.floor(some.length * self.rate / some.rate + 1e-6) for some in self._signals)
+        count = min(math.ceil(int(some.length) * some.ratio(self.rate)) for some in self._signals)
         size = max(1, int(BLOCK_BYTES / 4 / len(self.names) / max(1, ratio)))
         for start in range(0, count, size):
             stop = min(count, start + size)

@@ -7,6 +7,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 import tempfile
 import unicodedata
 import zlib
@@ -22,14 +23,25 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from domainbed.errors import DomainBedError
-from domainbed.preparing.cells import BLOCK_BYTES, MISSING_MARKS, TITLE_ROWS, Block, Table, looks_numeric
-from domainbed.preparing.names import BLANKS, column_key, listing
+from domainbed.preparing.cells import (
+    BLOCK_BYTES,
+    MISSING_MARKS,
+    TITLE_ROWS,
+    Block,
+    Table,
+    looks_numeric,
+    trimmed,
+)
+from domainbed.preparing.names import BLANKS, FREE_TEXT, as_number, column_key, is_named, listing
 from domainbed.preparing.recipe import FileFormat, check_column_count
+from domainbed.system.image_folders import IMAGE_SUFFIXES
 
 _SEPARATORS = "\t;|, "  # the first wins a tie: a file with semicolons may have a comma in every number
 _SAMPLE_CHARACTERS = 1 << 20
 _SAMPLE_LINES = 250
 _UNITS_ROWS = 4
+_END_OF_TITLES = re.compile(r"\W*end[\s_]?of[\s_]?header\W*", re.IGNORECASE)
+_STEP_TITLE = "delta_x"  # states the step of a first column that is left empty
 _GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
 
 
@@ -59,13 +71,19 @@ class TextTable(Table):
         self._ragged: pyarrow.csv.InvalidRow | None = None
 
     def _read(self) -> Iterator[Block]:
-        header = self._layout.names
+        header, count = self._layout.names, 0
         for batch in self._batches():
             block = self._without(self._with_odd_rows(batch), "empty", [""] * len(header))
             if not all(map(looks_numeric, filter(None, header))):
                 block = self._without(block, "the header again", header)
+            if titles := self._layout.titles:
+                again = pc.is_in(trimmed(block.columns[0]), pa.array(titles)).to_numpy(zero_copy_only=False)
+                self.skipped["the titles again"] += int(again.sum())
+                block = block.where(~again)
             if len(block.rows):
                 self._check_quotes(block)
+                if step := self._layout.step:
+                    block.columns[0] = pa.array(step * np.arange(count, count := count + len(block.rows)))
                 yield block
         if not self._has_full_row:
             self._file_format.stop(
@@ -136,6 +154,8 @@ class TextTable(Table):
         cells = None
         if not text or text.startswith("#"):
             self.skipped["comment" if text else "empty"] += 1
+        elif text.partition(self.separator)[0] in self._layout.titles:
+            self.skipped["the titles again"] += 1
         elif not (cells := self._mended(row.text)) and not self._skips_bad_rows:
             self._ragged = row
             return "error"
@@ -151,6 +171,15 @@ class TextTable(Table):
             cells = next(csv.reader([text], delimiter=self.separator))
         except csv.Error:
             return []
+        if (
+            self.separator == " "
+            and (extra := len(cells) - width) > 0
+            and cells[extra].lower().endswith(IMAGE_SUFFIXES)
+        ):
+            return [
+                " ".join(cells[: extra + 1]),
+                *cells[extra + 1 :],
+            ]  # a list of images, with spaces in a path
         # Where the last cell may be empty, a cell too many is a sign of one that was split in two.
         if len(cells) == width + 1 and not cells[-1].strip() and layout.last_always_filled:
             return cells[:-1]
@@ -249,6 +278,8 @@ class Layout:
     line_end: str  # what closes each line without being part of its last cell
     always_short: bool
     last_always_filled: bool
+    titles: list[str]  # the first cells of a header that marks its end, and may come again among the data
+    step: float | None  # of a first column that is empty, where such a header states it
 
 
 @dataclass(frozen=True)
@@ -309,6 +340,8 @@ def find_layout(path: Path, wanted: Sequence[str], file_format: FileFormat, sour
         data = data[units:]
     if not data:
         raise DomainBedError(f"{source} has no rows below its header ({listing(names)}): export it again.")
+    marked = rows[: _end_of_titles(rows)]
+    steps = [row.cells[1] for row in marked if row.cells[0].lower() == _STEP_TITLE and row.filled > 1]
     above = file_format.skip_rows + (rows[len(rows) - len(data) - 1].line if len(data) < len(rows) else 0)
     row_names = not file_format.columns and _has_row_names(names, data)
     names = ["", *names] if row_names else _fitted(names, data)
@@ -328,7 +361,9 @@ def find_layout(path: Path, wanted: Sequence[str], file_format: FileFormat, sour
         row_names_are_sure=lines[data[0].line - 1].startswith('"')
         or [row.cells[0] for row in data] == [str(n + 1) for n in range(len(data))],
         line_end=line_end,
-        always_short=all(len(row.cells) < len(names) for row in data),
+        always_short=all(len(row.cells) < len(names) for row in data) and not is_named(names[-1], FREE_TEXT),
+        titles=[row.cells[0] for row in marked if row.cells[0] and not looks_numeric(row.cells[0])],
+        step=as_number(steps[0].replace(",", ".")) if steps and not data[0].cells[0] else None,
         last_always_filled=all(row.reach >= len(names) for row in data if len(row.cells) == len(names)),
     )
 
@@ -375,8 +410,19 @@ def _is_data(row: _Row) -> bool:
     return (2 * len(numbers) >= row.filled or not all(map(str.isdigit, numbers))) and not counts_columns
 
 
+def _end_of_titles(rows: list[_Row]) -> int:
+    """The place below a line such as `***End_of_Header***` that the names and the numbers follow; or else 0."""
+    for place, (row, below) in enumerate(zip(rows[:TITLE_ROWS], rows[2:])):
+        is_end = row.filled == 1 and _END_OF_TITLES.fullmatch("".join(row.cells))
+        if is_end and all(looks_numeric(cell) for cell in below.cells[:2] if cell):
+            return place + 1
+    return 0
+
+
 def _find_header(rows: list[_Row], keys: set[str]) -> int:
     """The row with most of the wanted names; failing that the first full one, or the words just below it."""
+    if stated := _end_of_titles(rows):
+        return stated
     fullest = max(row.filled for row in rows[len(rows) // 2 :])
     matches = [_matches(row, keys) for row in rows[:TITLE_ROWS]]
     if max(matches):
@@ -397,7 +443,9 @@ def _fit(rows: list[_Row], keys: set[str], columns: Sequence[str] | None) -> tup
     if columns:
         return 0, rows[-1].reach == len(columns), width >= len(columns), width == len(columns) - 1 > 1
     header = rows[_find_header(rows, keys)]
-    agrees = header.reach <= width <= len(header.cells) + 1
+    agrees = (
+        header.reach - is_named(header.cells[header.reach - 1], FREE_TEXT) <= width <= len(header.cells) + 1
+    )
     return _matches(header, keys), agrees and header.reach > 1, 1 < width == header.reach - 1, agrees
 
 

@@ -1,5 +1,6 @@
 """`prepare`: read a user's files, check the examples, and write them as a dataset."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -156,7 +157,7 @@ def _with_clock(found: Found, reader: Reader) -> Recipe:
         recipe = dataclasses.replace(recipe, time=reader.schema.clock)
     # Labels' intervals, or a format, may be meant for the time of day alone.
     if recipe.window and recipe.time and not file_format.labels and "%d" in (file_format.time_format or "%d"):
-        with reader.open(found.files[0]) as table:
+        with contextlib.suppress(DomainBedError), reader.open(found.files[0]) as table:  # reading reports it
             recipe = dataclasses.replace(recipe, time=with_date(table, recipe.time))
     if recipe.max_gap and not recipe.time:
         raise DomainBedError("--max_gap needs a clock: name it with --time.")

@@ -191,7 +191,7 @@ def test_a_table(exported, cli, tmp_path, capsys):
 
     frame = frame.set_axis(range(140, 100, -1))
     frame.loc[138, "v"] = np.nan
-    frame["predicted"] = model.predict(frame)["label"]
+    frame["predicted"] = model.predict(frame, missing="drop")["label"]
     assert frame["predicted"].fillna("").tolist() == table["label"].mask(table.index == 2, "").tolist()
     assert "no prediction for 1 row, as values are missing in v" in capsys.readouterr().err
 

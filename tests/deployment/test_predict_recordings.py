@@ -9,34 +9,14 @@ import pandas as pd
 import pytest
 
 import domainbed
-from domainbed.__main__ import main
 from domainbed.datasets.store import Store
 from domainbed.formats.model_file import read_export, write_export
+from tests.deployment.support import probabilities, trained
 from tests.support import REPOSITORY
 
 INPUTS = REPOSITORY / "tests/preparing/inputs"
 NEW = INPUTS / "predict-units-rate-segments"
 FLAGS = "--domain subject --label activity --time time --window 32 --stride 1"
-
-
-def trained(folder, source, flags, steps=1):
-    assert main(["prepare", str(source), "--name", "T", "--data_dir", str(folder), *shlex.split(flags)]) == 0
-    settings = {
-        "test_envs": [],
-        "holdout_fraction": 0,
-        "steps": steps,
-        "selection_scores": "off",
-        "device": "cpu",
-    }
-    run = domainbed.train(data_dir=folder, dataset="T", output_dir=folder / "run", **settings)
-    assert (
-        main(["export", "--model_file", str(run.path / "model.pkl"), "--output", str(folder / "model")]) == 0
-    )
-    return domainbed.load(folder / "model", device="cpu")
-
-
-def probabilities(table):
-    return table.filter(regex="^p_").to_numpy()
 
 
 def refusal(model, source, **options):
@@ -150,7 +130,7 @@ def test_without_a_stated_rate_the_training_clock_gives_it(tmp_path, capsys):
         ),
         ("short-clips/in", "--pattern {domain}/{label}/* --clips --window 16 --sums all=x+y+z", {}),
         ("quaternion-as-axes/in", "--pattern {domain}/{label}/* --window 8 --positions FreeAcc Quat", {}),
-        ("text-features/in.csv", "--domain site --label outcome --categories coated", {}),
+        ("text-features/in.csv", "--domain site --label outcome --accept leaks", {}),
     ],
 )
 def test_the_training_files_give_the_stored_examples(tmp_path, source, flags, options):

@@ -59,8 +59,8 @@ def test_no_window_names_its_cause(refusal, frame):
     assert "column label is empty in 196 of 200 rows" in refusal(sparse, *WINDOWS)
 
 
-def test_text_as_a_channel(refusal, frame):
-    assert "--categories" in refusal(csv(frame.assign(sex="F")), "--channels", "ax", "sex")
+def test_text_as_a_channel_of_a_recording(refusal, frame):
+    assert "--categories" in refusal(csv(frame.assign(sex="F")), *WINDOWS, "--channels", "ax", "sex")
 
 
 def test_gzip(prepare, refusal, frame, tmp_path):

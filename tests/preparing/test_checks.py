@@ -28,13 +28,13 @@ def csv(frame):
 def test_a_channel_that_recodes_the_label(prepare, refusal, frame, flags, tmp_path):
     frame["outcome"] = np.where(frame["label"] == "sit", 7, 3)
     frame.loc[500, "outcome"] = 3
-    assert "channel outcome" in refusal(csv(frame), *flags) and not (tmp_path / "data/Mine").exists()
+    assert "--ignore_columns outcome" in refusal(csv(frame), *flags) and not (tmp_path / "data/Mine").exists()
     assert "outcome" in prepare(csv(frame), *flags, "--accept", "leaks").store.channel_names
 
 
 def test_a_channel_that_is_constant_in_each_domain_is_kept(prepare, frame):
     made = prepare(csv(frame.assign(weight=60 + 20 * (frame["domain"] == "b"), flat=1)))
-    assert "weight" in made.err and "flat" not in made.err and len(made.store.channel_names) == 5
+    assert "weight" in made.err and "flat" not in made.err and made.store.channel_names == [*"pqr", "weight"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.io import loadmat
+from scipy.io import loadmat, wavfile
 
 INPUTS = Path(__file__).parent / "inputs"
 BY_FOLDER = ("--pattern", "{domain}/{label}/*")
@@ -162,7 +162,7 @@ def test_json_manifests(prepare, name):
 @pytest.mark.parametrize("channels", [(), ("--channels", "size", "coated")])
 def test_text_as_categories(prepare, channels):
     raw = INPUTS / "text-features/in.csv"
-    made = prepare(raw, "--domain", "site", "--label", "outcome", "--categories", "coated", *channels)
+    made = prepare(raw, "--domain", "site", "--label", "outcome", "--accept", "leaks", *channels)
     assert made.store.channel_names == ["size", "coated=no", "coated=yes"]
     assert made.examples == [
         (site, outcome, [size, coated == "no", coated == "yes"])
@@ -231,3 +231,152 @@ def test_event_rows_between_samples(prepare):
     expected = pd.concat(map(pd.read_csv, sorted(raw.glob("*/*")))).filter(like="RAW").dropna()
     np.testing.assert_array_equal(rows_of(made), np.float32(expected))
     assert "8 (an event" in made.out and not made.err
+
+
+def values_of(made):
+    return np.float32([example for _, _, example in made.examples])
+
+
+def test_arff(prepare):
+    raw, flags = INPUTS / "arff/in.arff", ("--domain", "farm", "--label", "class")
+    frame = pd.read_csv(raw, skiprows=9, names=["farm", "rain", "acidity", "soil", "class"], na_values="?")
+    made = prepare(raw, *flags)
+    assert made.store.channel_names == ["rain", "acidity", "soil=clay", "soil=loam", "soil=sand"]
+    expected = pd.get_dummies(frame[["rain", "acidity", "soil"]])
+    np.testing.assert_array_equal(values_of(made), expected.to_numpy(np.float32))
+    assert [label for _, label, _ in made.examples] == frame["class"].tolist()
+    assert len(prepare(raw, *flags, "--categories", "soil", "--missing", "drop", name="B").examples) == 21
+
+
+def test_missing_cells(prepare):
+    raw = INPUTS / "missing-cells/in.csv"
+    made, frame = prepare(raw, "--domain", "site", "--label", "disease"), pd.read_csv(raw, na_values="?")
+    expected = pd.get_dummies(
+        frame.sort_values("site", kind="stable").drop(columns=["site", "disease"]), prefix_sep="="
+    )
+    assert made.store.channel_names == list(expected) and set(counts(made).values()) == {10}
+    np.testing.assert_array_equal(values_of(made), expected.to_numpy(np.float32))
+    assert "west (cholesterol)" in made.err and "18 (smoking)" in made.out
+
+
+def test_a_word_for_a_missing_number(prepare, refusal):
+    raw = INPUTS / "text-for-missing/in.csv"
+    flags = shlex.split("--domain subject --label state --time time --window 8")
+    assert "--missing_values" in refusal(raw, *flags)
+    assert len(prepare(raw, *flags, "--missing_values", "kZ").examples) == 12
+    made = prepare(raw, *flags, "--missing_values", "kZ", "--missing", "interpolate", name="B")
+    np.testing.assert_allclose(
+        rows_of(made), pd.read_csv(raw, na_values="kZ").iloc[:, 3:].interpolate(), rtol=1e-6
+    )
+
+
+def test_each_column_with_its_own_decimal_mark(prepare):
+    raw = INPUTS / "two-decimal-marks/in.csv"
+    expected = pd.read_csv(raw).sort_values("site", kind="stable").iloc[:, 3:].replace(",", ".", regex=True)
+    made = prepare(raw, "--domain", "site", "--label", "outcome")
+    np.testing.assert_array_equal(values_of(made), np.float32(expected.astype(float)))
+
+
+@pytest.mark.parametrize("flags", [(), ("--time", "Zeit"), ("--time", "Datum+Zeit")])
+def test_a_date_and_a_time_of_day_make_one_clock(prepare, flags):
+    raw = INPUTS / "dotted-dates/in"
+    made = prepare(raw, "--pattern", "{domain}/{label}.csv", "--window", 8, *flags)
+    files = [pd.read_csv(file, decimal=",").iloc[:, 2:] for file in sorted(raw.glob("*/*"))]
+    expected = [rows[start : start + 8] for rows in files for start in (0, 8, 16, 30)]
+    np.testing.assert_array_equal(values_of(made), np.float32(expected))
+    assert made.store.preprocessing["time_step"] == 1
+
+
+@pytest.mark.parametrize(
+    ("folder", "flags"), [("in", ()), ("in", ("--time", "X_Value")), ("in-segments", ("--time", "X_Value"))]
+)
+def test_titles_that_mark_their_end(prepare, folder, flags):
+    raw = INPUTS / "lvm" / folder
+    made = prepare(raw, "--pattern", "{domain}/{label}.lvm", "--window", 8, *flags)
+    text = "".join(file.read_text() for file in sorted(raw.glob("*/*"))).replace(",", ".")
+    expected = re.findall(r"^[\d.]*\t(-?[\d.]+)\t(-?[\d.]+)$", text, re.MULTILINE)
+    np.testing.assert_array_equal(rows_of(made), np.array(expected, float).astype(np.float32))
+    assert len(made.examples) == 16 and made.store.channel_names == ["Force", "Vibration"] and not made.err
+    assert made.store.preprocessing["time_step"] == pytest.approx(0.01)
+
+
+def test_constant_columns_may_share_a_name(prepare):
+    raw = INPUTS / "repeated-column-name/in"
+    made = prepare(raw, "--pattern", "{domain}/{label}.txt", "--time", "Timestamp", "--window", 8)
+    expected = pd.concat(pd.read_csv(file, comment="%").iloc[:, 1:8] for file in sorted(raw.glob("*/*")))
+    np.testing.assert_array_equal(rows_of(made), np.float32(expected))
+    assert "Not Used (constant)" in made.out and "Marker Channel (constant)" in made.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "ends"),
+    [
+        ("--rename X*_DE_time=DE X*_FE_time=FE --channels DE FE", ["DE", "FE"]),
+        ("--channels *_DE_time *_FE_time", ["DE", "FE"]),
+        ("--table X*_FE_time", ["FE"]),
+    ],
+)
+def test_matlab_variables_by_a_pattern(prepare, flags, ends):
+    raw = INPUTS / "mat-variable-per-file/in"
+    made = prepare(raw, "--pattern", "{domain}/{label}_{recording}.mat", "--window", 16, *flags.split())
+    files = map(loadmat, sorted(raw.glob("*/*")))
+    expected = [np.hstack([file[name] for end in ends for name in file if end in name]) for file in files]
+    np.testing.assert_array_equal(rows_of(made), np.float32(np.concatenate(expected)))
+
+
+def listed(store):
+    return {
+        (domain, store.class_names[label], Path(file).resolve())
+        for index, domain in enumerate(store.environments)
+        for file, label in zip(store.files(index), store.labels(index))
+    }
+
+
+def test_a_level_of_folders_with_one_name(prepare):
+    raw = (INPUTS / "domain-images-class/in").resolve()
+    assert listed(prepare(raw).store) == {
+        (file.parts[-4], file.parts[-2], file) for file in raw.rglob("*.jpg")
+    }
+
+
+@pytest.mark.parametrize(("source", "lists"), [("in/splits", ""), ("in", "splits/"), ("in-spaces", "")])
+def test_lists_of_images(prepare, source, lists):
+    raw = (INPUTS / "split-lists").resolve()
+    store = prepare(
+        raw / source, "--pattern", lists + "{domain}_train.txt", "--columns", "path", "label"
+    ).store
+    assert listed(store) == {
+        (file.parts[-3].replace(" ", "_"), "1" if file.parts[-2] == "cup" else "2", file)
+        for file in (raw / Path(source).parts[0]).rglob("pic_[01].png")
+    }
+
+
+def test_sound_clips(prepare):
+    pytest.importorskip("soundfile")
+    raw = INPUTS / "wav-clips/in"
+    made = prepare(raw, "--pattern", "{label}_{domain}_{recording}.wav", "--clips", "pad", "--window", 800)
+    files = sorted(raw.iterdir(), key=lambda file: (file.name.split("_")[1], file.name))
+    for (domain, label, clip), file in zip(made.examples, files, strict=True):
+        sound = wavfile.read(file)[1] / 32768
+        np.testing.assert_array_equal(np.ravel(clip), np.pad(sound, (0, 800 - len(sound)), "edge"))
+        assert file.name.startswith(f"{label}_{domain}")
+    assert made.store.preprocessing["rate_hz"] == 8000
+
+
+@pytest.mark.parametrize(
+    ("folder", "flags"),
+    [
+        ("in", "--pattern {domain}_signal.csv --labels {domain}_events.csv"),
+        ("in-marker", "--pattern {domain}.csv --label marker"),
+    ],
+)
+def test_windows_at_events(prepare, refusal, folder, flags):
+    raw, flags = INPUTS / "windows-at-events", (*flags.split(), "--time", "time", "--window", 16)
+    assert "--before_event" in refusal(raw / folder, *flags)
+    made, expected = prepare(raw / folder, *flags, "--before_event", 8), []
+    for subject in ("s1", "s2"):
+        rows = np.float32(pd.read_csv(raw / f"in/{subject}_signal.csv", index_col=0))
+        for time, label in pd.read_csv(raw / f"in/{subject}_events.csv").to_numpy():
+            if 8 <= (at := round(100 * time)) <= len(rows) - 8:
+                expected.append((subject, label, rows[at - 8 : at + 8].tolist()))
+    assert made.examples == expected and len(expected) == 13 and re.search("Events dropped.*: 2\n", made.out)

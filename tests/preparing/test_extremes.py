@@ -72,7 +72,8 @@ def test_any_value_far_from_the_rest_is_located(prepare, refusal, monkeypatch, b
     assert "is far from" not in prepare(frame.to_csv(index=False), "--keep_extremes", name="B").err
     advice = [f"--missing_values={value}" for value in np.unique(values)]
     assert re.search(r"--missing_values=[^;]+", message)[0].removesuffix(".0") in advice
-    assert len(prepare(frame.to_csv(index=False), *advice, name="C").examples) == len(frame) - len(rows)
+    kept = [u for _, _, (u,) in prepare(frame.to_csv(index=False), *advice, name="C").examples]
+    assert np.flatnonzero(np.isnan(kept)).tolist() == list(rows)
 
 
 def test_a_long_tail_and_another_unit_are_not_stray_values(prepare, refusal):

@@ -4,6 +4,7 @@ $DOMAINBED_RAW_DATA is a folder that holds the datasets, unpacked under the name
 files are compared. Without it, four subjects are taken from each archive in ../shared/data.
 """
 
+import itertools
 import os
 import re
 import tarfile
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.io import loadmat
+from scipy.io import loadmat, wavfile
 
 from domainbed.datasets.store import Store
 from domainbed.preparing.recipe import BUILT_IN, read_recipe
@@ -26,6 +27,18 @@ FOLDERS = {
     "SPSWHAR": "sp-sw-har",
     "WISDM": "wisdm",
     "UMAFall": "umafall",
+}
+SLIDING = list(FOLDERS)
+FOLDERS |= {
+    "Heart": "heart",
+    "GasDrift": "gas",
+    "MiceProteins": "mice",
+    "CarCrashes": "r",
+    "RemoteWork": "r",
+    "CWRU": "cwru",
+    "SpokenDigits": "fsdd",
+    "MITBIH": "mitbih",
+    "P300": "p300",
 }
 ARCHIVES = {
     "HAPT": ("hapt.tar.xz", r"user0[1-4]|labels"),
@@ -118,6 +131,86 @@ def read_UMAFall(root):
             yield numbers(path)[0], label, [stretched(np.column_stack([acc[[2, 3, 4]], *turning]), 256)]
 
 
+def rows(frame, subjects, labels):
+    """Each text column becomes a column for each value, where it stood."""
+    columns = [
+        frame[[name]] if frame[name].dtype.kind in "if" else pd.get_dummies(frame[name]) for name in frame
+    ]
+    return zip(subjects, labels, pd.concat(columns, axis=1).to_numpy(float)[:, None])
+
+
+def read_Heart(root):
+    for path in sorted(root.glob("processed.*.data")):
+        frame = pd.read_csv(path, header=None, na_values="?")
+        frame[[3, 4]] = frame[[3, 4]].replace(0, np.nan)
+        for column, values in {2: [1, 2, 3, 4], 6: [0, 1, 2], 10: [1, 2, 3], 12: [3, 6, 7]}.items():
+            frame[column] = pd.Categorical(frame[column], values)
+        labels = np.where(frame.pop(13) > 0, "ill", "healthy")
+        yield from rows(frame, [path.name.split(".")[1]] * len(frame), labels)
+
+
+def read_GasDrift(root):
+    for path in sorted(root.glob("*/batch*.dat")):
+        for label, *features in map(str.split, path.read_text().splitlines()):
+            yield numbers(path)[0], label, [[float(feature.partition(":")[2]) for feature in features]]
+
+
+def read_MiceProteins(root):
+    frame = pd.read_csv(root / "Data_Cortex_Nuclear.csv")
+    return rows(frame.filter(regex="_N$"), frame["MouseID"].str.split("_").str[0], frame["class"])
+
+
+def read_CarCrashes(root):
+    frame = pd.read_csv(root / "csv/DAAG/nassCDS.csv").drop(
+        columns=["rownames", "injSeverity", "weight", "caseid"]
+    )
+    return rows(frame, frame.pop("yearacc"), frame.pop("dead"))
+
+
+def read_RemoteWork(root):
+    frame = pd.read_csv(root / "csv/modeldata/stackoverflow.csv", index_col=0)
+    return rows(frame, frame.pop("Country"), frame.pop("Remote"))
+
+
+def read_CWRU(root):
+    for fault, size in itertools.product(("B", "IR", "OR"), ("007", "014", "021")):
+        files = sorted(root.glob(f"12k_Drive*/{fault}/{size}/**/*.mat"))
+        for path in (path for path in files if fault != "OR" or "@6" in str(path)):
+            (signal,) = (value for name, value in loadmat(path).items() if name.endswith("DE_time"))
+            yield path.stem[-1], f"{fault}/{size}", signal[: len(signal) // 1024 * 1024].reshape(-1, 1024, 1)
+
+
+def read_SpokenDigits(root):
+    for path in sorted(root.glob("recordings/*.wav")):
+        (digit, speaker, _), sound = path.stem.split("_"), wavfile.read(path)[1] / 32768
+        yield speaker, digit, [sound[np.arange(8000).clip(max=len(sound) - 1), None]]
+
+
+def read_MITBIH(root):
+    """The samples are unpacked here: two of 12 bits in every three bytes."""
+    classes = dict.fromkeys("NLRej", "N") | dict.fromkeys("AaJS", "S") | dict.fromkeys("VE", "V")
+    for path in sorted(root.glob("*/[12]??.hea")):
+        if path.stem not in ("102", "104", "107", "217"):
+            low, both, high = np.fromfile(path.with_suffix(".dat"), np.uint8).reshape(-1, 3).T.astype(int)
+            is_first = path.read_text().splitlines()[1].endswith("MLII")
+            lead = ((low + 256 * (both % 16) if is_first else high + 256 * (both // 16)) - 1024) / 200
+            beats = pytest.importorskip("wfdb").rdann(str(path.with_suffix("")), "atr")
+            for at, kind in zip(beats.sample, beats.symbol):
+                if kind in classes and 96 <= at <= len(lead) - 160:
+                    yield path.stem, classes[kind], [lead[at - 96 : at + 160, None]]
+
+
+def read_P300(root):
+    for path in sorted(root.glob("data/visual/P300/*/*/*.csv")):
+        values = pd.read_csv(path).to_numpy()
+        for at in np.flatnonzero(values[: len(values) - 199, -1]):
+            yield (
+                path.parts[-3][-1],
+                "target" if values[at, -1] == 2 else "nontarget",
+                [values[at : at + 200, 1:5]],
+            )
+
+
 @pytest.fixture
 def raw(name, shared, tmp_path):
     """The dataset's folder, and whether it is whole."""
@@ -133,7 +226,25 @@ def raw(name, shared, tmp_path):
     return tmp_path / FOLDERS[name], False
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in SLIDING])
+def test_a_recipe_gives_each_subject_its_examples(name, raw, tmp_path):
+    prepare(raw[0], tmp_path / "Prepared", read_recipe(name))
+    store, expected = Store.open(tmp_path / "Prepared"), {}
+    for subject, label, examples in globals()[f"read_{name}"](raw[0]):
+        expected.setdefault(str(subject), []).extend((str(label), example) for example in examples)
+    for index, domain in enumerate(store.environments):
+        labels, places = np.array(store.class_names)[store.labels(index)], store.subjects(index)
+        owners = np.full(len(labels), domain) if places is None else np.array(store.subject_names)[places]
+        for subject in set(owners):
+            own_labels, examples = zip(*expected.pop(subject))
+            assert labels[owners == subject].tolist() == list(own_labels)
+            np.testing.assert_array_equal(store.inputs(index)[owners == subject], np.float32(examples))
+        assert ("201" in owners) == ("202" in owners)
+        assert places is None or set(labels) == set(store.class_names)
+    assert not expected
+
+
+@pytest.mark.parametrize("name", SLIDING)
 def test_a_recipe_gives_the_windows_that_pandas_reads(name, raw, tmp_path, capsys):
     root, is_whole = raw
     prepare(root, tmp_path / "Prepared", read_recipe(name))
