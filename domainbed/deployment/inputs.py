@@ -176,9 +176,8 @@ def _overridden(stored: Recipe, options: Mapping[str, Any], model_rate: float | 
         given = {"rate": stored.stated_rate(), **given}
     elif "source_rate" in given and model_rate:
         given = {"rate": model_rate, **given}
-    if stored.window and not (
-        stored.clips or stored.at_events
-    ):  # true labels must not decide where windows fall
+    # True labels must not decide where sliding windows fall.
+    if stored.window and not (stored.clips or stored.at_events):
         given = {"window_label": "majority", **given}
     if "time" in given and "source_rate" not in given:
         given["source_rate"] = ()

@@ -31,6 +31,7 @@ from domainbed.training.evaluation import predicts_from_batch
 if TYPE_CHECKING:
     from domainbed.deployment.model import Model
 
+_COLUMNS = {"time": "time", "domain": "domain", "recording": "recording", "label": "true_label"}
 _NO_GAP = 1.5 / SAME_RATE  # of the model's steps: no clock at its rate has a gap so short
 
 
@@ -140,8 +141,7 @@ class Stream:
         self._gate = (
             _Gate(self._windower, reader.trained_step, self._at_its_rate) if parser.is_timed else None
         )
-        filled = [role for role in ("time", "domain", "recording") if role in reader.schema.columns]
-        filled += ["true_label"] * ("label" in reader.schema.columns)
+        filled = [column for role, column in _COLUMNS.items() if role in reader.schema.columns]
         classes = [f"p_{name}" for name in self._model.class_names]
         kinds = {"first_row": int, "last_row": int, **dict.fromkeys([*filled, "label"], str)}
         kinds |= dict.fromkeys(classes, np.float32)

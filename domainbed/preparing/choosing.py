@@ -24,7 +24,7 @@ from domainbed.preparing.cells import (
     looks_numeric,
     without_missing,
 )
-from domainbed.preparing.clocks import DATE, TIME_OF_DAY, are_all
+from domainbed.preparing.clocks import DATE, TIME_OF_DAY, are_spelt
 from domainbed.preparing.names import (
     FREE_TEXT,
     BadName,
@@ -85,7 +85,7 @@ class _Doubt:
         values = list(self.cells)
         if self.limit == 1 or not values:
             return _EMPTY if not values else _CONSTANT if len(self.counts) == 1 else None
-        if are_all(pa.array(values), _DATED):
+        if are_spelt(pa.array(values), _DATED):
             return A_TIME
         # Numbers among one common word are a channel, so that the word is reported.
         return TEXT if 2 * sum(map(holds_number, values)) <= len(values) else None
@@ -170,9 +170,9 @@ def choose_channels(
     sums = {name: [table.find(column) for column in columns] for name, columns in recipe.addends().items()}
     sums = {name: places for name, places in sums.items() if any(place is not None for place in places)}
     encoded = {table.require(name, "--categories"): values for name, values in surveyed.categories.items()}
-    channels, taken = list(sums), {*taken, *itertools.chain(*sums.values())}
+    channels, added = list(sums), set(itertools.chain(*sums.values()))
     for place, (name, cells) in enumerate(zip(table.names, block.columns)):
-        if place in taken or place in encoded:
+        if place in taken or place in added or place in encoded:
             channels += encoded.get(place, [])
             continue
         if name in surveyed.reasons or table.rate:  # a file of signals holds nothing else
@@ -204,7 +204,7 @@ def _why_not(column: pa.Array, name: str, leads: bool, ordered: bool) -> str | N
     cells = column.slice(0, _SAMPLE)
     if not len(cells):
         return _EMPTY
-    if is_time_name(name) or pa.types.is_temporal(cells.type) or are_all(cells, _DATED):
+    if is_time_name(name) or pa.types.is_temporal(cells.type) or are_spelt(cells, _DATED):
         return A_TIME
     if not name:
         return "unnamed"
@@ -230,7 +230,7 @@ def _is_measured(cells: pa.Array, ordered: bool) -> bool:
     numbers = [as_number(text.replace(",", ".")) or 0.0 for text in texts]
     if len(numbers) > _MOST_CODES or any(number % 1 for number in numbers):
         return True
-    return np.count_nonzero(np.diff(which)) > len(which) / 5 if ordered else max(numbers) > _MOST_CODES
+    return bool(np.count_nonzero(np.diff(which)) > len(which) / 5 if ordered else max(numbers) > _MOST_CODES)
 
 
 def _why_not_by_trend(values: np.ndarray, name: str, leads: bool, ordered: bool) -> str | None:

@@ -28,12 +28,12 @@ DATE = r"\d{1,2}[-/.]\d{1,2}[-/.]\d\d(\d\d)?\b|\d{4}[-/.]\d{1,2}[-/.]\d{1,2}"
 TIME_OF_DAY = r"\d{1,2}:\d\d:\d\d([.,:]\d+)?( [AP]M)?|\d\d:\d\d|\d{1,2}:\d\d [AP]M"
 
 
-def are_all(cells: pa.Array, spelling: str) -> bool:
-    """Whether the first cells that are filled fit a regular expression."""
+def are_spelt(cells: pa.Array, spelling: str) -> bool:
+    """Whether the first filled cells fit a regular expression, but for a few, such as a total's title."""
     if cells.type != pa.string():
         return False
     filled = without_missing(cells.slice(0, STEPS_TO_JUDGE)).drop_null()
-    return 0 < len(filled) == pc.match_substring_regex(filled, f"^({spelling})$").true_count
+    return pc.match_substring_regex(filled, f"^({spelling})$").true_count > 0.9 * len(filled)
 
 
 class TimeReader:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from domainbed.errors import DomainBedError
 from domainbed.preparing.cells import Table, distinct, trimmed
-from domainbed.preparing.clocks import DATE, TIME_OF_DAY, are_all
+from domainbed.preparing.clocks import DATE, TIME_OF_DAY, are_spelt
 from domainbed.preparing.names import as_number
 from domainbed.preparing.recipe import ROLES, Recipe
 
@@ -50,8 +50,12 @@ def derive(table: Table, recipe: Recipe) -> None:
 def with_date(table: Table, clock: str) -> str:
     """`date+clock`, if the clock holds times of day and one column holds dates."""
     columns = table.first.columns
-    dates = [name for name, cells in zip(table.names, columns) if are_all(cells, DATE)]
-    if len(dates) == 1 and (place := table.find(clock)) is not None and are_all(columns[place], TIME_OF_DAY):
+    dates = [name for name, cells in zip(table.names, columns) if are_spelt(cells, DATE)]
+    if (
+        len(dates) == 1
+        and (place := table.find(clock)) is not None
+        and are_spelt(columns[place], TIME_OF_DAY)
+    ):
         return f"{dates[0]}+{clock}"
     return clock
 

@@ -222,8 +222,9 @@ class LabelFile:
                 both = times.read(cells) + times.origin if self.by_time else numbers.read(cells)
                 start, end = both.reshape(2, -1)
                 if (wrong := ~(start <= end)).any():
+                    needs = "an interval needs a start, and an end that is not before it."
                     raise BadCell(
-                        wrong.argmax(), "an interval needs a start, and an end that is not before it."
+                        wrong.argmax(), "an event needs its time or row." if self._of_events else needs
                     )
                 if not self.by_time and start.min() < 1:
                     raise BadCell(

@@ -128,7 +128,7 @@ def _plain(column: pa.Array) -> pa.Array:
 def _chosen(path: Path, names: Sequence[str], given: str | None, noun: str) -> str:
     fitting = [name for name in names if given is None or fits(name, given)]
     if given in names or len(fitting) == 1:
-        return given if given in names else fitting[0]
+        return given if given and given in names else fitting[0]
     if not names:
         raise DomainBedError(f"{path} has no {noun} with a table in it.")
     problem = (

@@ -443,9 +443,7 @@ def _fit(rows: list[_Row], keys: set[str], columns: Sequence[str] | None) -> tup
     if columns:
         return 0, rows[-1].reach == len(columns), width >= len(columns), width == len(columns) - 1 > 1
     header = rows[_find_header(rows, keys)]
-    agrees = (
-        header.reach - is_named(header.cells[header.reach - 1], FREE_TEXT) <= width <= len(header.cells) + 1
-    )
+    agrees = header.reach - bool(_end_of_titles(rows)) <= width <= len(header.cells) + 1
     return _matches(header, keys), agrees and header.reach > 1, 1 < width == header.reach - 1, agrees
 
 

@@ -380,3 +380,9 @@ def test_windows_at_events(prepare, refusal, folder, flags):
             if 8 <= (at := round(100 * time)) <= len(rows) - 8:
                 expected.append((subject, label, rows[at - 8 : at + 8].tolist()))
     assert made.examples == expected and len(expected) == 13 and re.search("Events dropped.*: 2\n", made.out)
+
+
+def test_a_total_below_dated_rows(prepare):
+    rows = [f"13.09.2019,10:00:{n:02},a,{'xy'[n // 10]},{7 * n % 5}" for n in range(20)]
+    made = prepare("\n".join(["Datum,Zeit,domain,label,u", *rows, "Total,,,,40"]), "--window", 10)
+    assert rows_of(made).ravel().tolist() == [7 * n % 5 for n in range(20)]
