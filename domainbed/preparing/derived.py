@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from domainbed.errors import DomainBedError
 from domainbed.preparing.cells import Table, distinct, trimmed
-from domainbed.preparing.clocks import DATE, TIME_OF_DAY, are_all
-from domainbed.preparing.names import as_number, fits
+from domainbed.preparing.clocks import DATE, TIME_OF_DAY, are_spelt
+from domainbed.preparing.names import as_number
 from domainbed.preparing.recipe import ROLES, Recipe
 
 
@@ -24,10 +24,9 @@ def sources_of(recipe: Recipe) -> list[str]:
 def derive(table: Table, recipe: Recipe) -> None:
     """A column that is made of others takes the place of one, under the name by which its flag asks for it."""
     table.rename(list(map(recipe.renamed, table.names)))
+    table.hidden.update(place for name in recipe.ignore_columns for place in table.places(name))
     names = list(table.names)
     for place, name in enumerate(table.names):
-        if any(fits(name, ignored) for ignored in recipe.ignore_columns):
-            table.hidden.add(place)
         if words := [mark for mark in recipe.missing_marks(name) if as_number(mark) is None]:
             table.edits.append(functools.partial(_blank, place, words))
     for role in ROLES:
@@ -51,8 +50,12 @@ def derive(table: Table, recipe: Recipe) -> None:
 def with_date(table: Table, clock: str) -> str:
     """`date+clock`, if the clock holds times of day and one column holds dates."""
     columns = table.first.columns
-    dates = [name for name, cells in zip(table.names, columns) if are_all(cells, DATE)]
-    if len(dates) == 1 and (place := table.find(clock)) is not None and are_all(columns[place], TIME_OF_DAY):
+    dates = [name for name, cells in zip(table.names, columns) if are_spelt(cells, DATE)]
+    if (
+        len(dates) == 1
+        and (place := table.find(clock)) is not None
+        and are_spelt(columns[place], TIME_OF_DAY)
+    ):
         return f"{dates[0]}+{clock}"
     return clock
 
