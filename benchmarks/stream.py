@@ -17,7 +17,6 @@ import pandas as pd
 import domainbed
 from benchmarks.adapting import SHAPES, fitted
 from domainbed.deployment.model import Model
-from domainbed.deployment.streaming import Stream
 
 WARM_UP = 5  # windows
 
@@ -30,7 +29,7 @@ def measure(model: Model, chunk: int, windows: int) -> str:
     options = {"source_rate": made["rate_hz"]} if made.get("rate_hz") else {}
     if made.get("time") and not options:
         frame[made["time"]] = np.arange(count) * made["time_step"]
-    stream, delays, others = Stream(model, accept=["units"], **options), [], []
+    stream, delays, others = model.stream(accept=["units"], **options), [], []
     for start in range(0, count, chunk):
         samples, started = frame[start : start + chunk], time.perf_counter()
         completed = len(stream.push(samples))

@@ -126,5 +126,7 @@ def _environment(store: Store, index: int, with_views: bool) -> ArrayEnvironment
         torch.from_numpy(store.labels(index)),
         None if recordings is None else torch.from_numpy(recordings),
     )
+    if (weights := store.weights(index)) is not None:
+        plain.weights = torch.from_numpy(weights)
     views = store.views(index) if with_views else None
     return plain if views is None else ViewEnvironment(plain, torch.from_numpy(views))

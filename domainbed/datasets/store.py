@@ -4,6 +4,7 @@ A store is a folder with `dataset.json` and, per environment, flat little-endian
 (float32) or, for images, `STEM.files` (a JSON string a line); `STEM.labels` and `STEM.recordings` (int64).
 A table's inputs, and no other kind's, hold NaN where a number is missing.
 Where environments are groups of subjects, `STEM.subjects` (int64) numbers each example's subject.
+`STEM.weights` (float32), if `preprocessing` says `weighted`, has how much each example counts in training.
 Frozen features may have `STEM.views` (float32): for each example, those of its augmented copies; and
 `STEM.files`, the images that they came from.
 """
@@ -32,7 +33,7 @@ DESCRIPTION = "dataset.json"
 KINDS = ("windows", "table", "arrays", "images", "features")
 _FLOAT, _INTEGER = np.dtype("<f4"), np.dtype("<i8")
 _CHUNK = 1 << 20
-_OWN_FILES = re.compile(r"dataset\.json|part\d+\.(inputs|files|labels|recordings|subjects|views)")
+_OWN_FILES = re.compile(r"dataset\.json|part\d+\.(inputs|files|labels|recordings|subjects|views|weights)")
 
 
 def is_store(folder: str | os.PathLike[str]) -> bool:
@@ -94,6 +95,9 @@ class Store:
         count = self.preprocessing.get("views")
         return self._map(environment, "views", _FLOAT, [count, *self.example_shape]) if count else None
 
+    def weights(self, environment: int) -> np.ndarray | None:
+        return self._map(environment, "weights", _FLOAT) if self.preprocessing.get("weighted") else None
+
     def labels(self, environment: int) -> np.ndarray:
         return self._map(environment, "labels", _INTEGER)
 
@@ -151,10 +155,11 @@ class StoreWriter:
         subjects: Iterable[str] = (),
         views: Any = (),
         files: Sequence[str | os.PathLike[str]] = (),
+        weights: Any = (),
     ) -> None:
         """Append examples. `labels` (class names) and `recordings` hold one value, or one per example.
 
-        `subjects` has a name for each example, `views` an array and `files` an image, in every call or in none.
+        `subjects`, `views`, `files` and `weights` have an entry for each example, in every call or in none.
         """
         names = [labels] * len(inputs) if isinstance(labels, str) else [str(label) for label in labels]
         if len(names) != len(inputs):
@@ -175,8 +180,9 @@ class StoreWriter:
         if len(files):
             with open(self._staging / f"{stem}.files", "a") as file:
                 file.writelines(json.dumps(os.path.abspath(path)) + "\n" for path in files)
-        if np.size(views):
-            self._append(stem, "views", _finite(views, environment))
+        for part, values in (("views", views), ("weights", weights)):
+            if np.size(values):
+                self._append(stem, part, _finite(values, environment))
         codes = [self._codes.setdefault(name, len(self._codes)) for name in names]
         self._append(stem, "codes", np.array(codes, _INTEGER))
         if recordings is not None:
@@ -259,10 +265,9 @@ class StoreWriter:
     def _fingerprint(self, stems: Sequence[str], example_shape: Sequence[int], body_units: object) -> str:
         whole = hashlib.sha256(str((self._kind, example_shape)).encode())
         for stem in stems:
-            for part in ("inputs", "labels", "recordings"):
+            optional = [part for part in ("views", "weights") if (stem, part) in self._digests]
+            for part in ("inputs", "labels", "recordings", *optional):
                 whole.update(self._digest(stem, part).digest())
-            if (stem, "views") in self._digests:
-                whole.update(self._digest(stem, "views").digest())
         if body_units:
             whole.update(json.dumps(body_units).encode())
         return whole.hexdigest()

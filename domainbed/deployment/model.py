@@ -20,6 +20,7 @@ from domainbed.deployment.checks import check_array_units
 from domainbed.deployment.inputs import Source
 from domainbed.deployment.predicting import Predictions, table_of
 from domainbed.deployment.segments import SMOOTHING, Segmenter
+from domainbed.deployment.streaming import Stream
 from domainbed.errors import DomainBedError
 from domainbed.features import stored_embedding
 from domainbed.features.embedder import Embedder, embedder_again
@@ -113,7 +114,7 @@ class Model:
             return Predictions(self, **options).table(source)
         min_confidence = options.pop("min_confidence", 0.0)
         batch = self._checked_batch(source, options)
-        return table_of({"index": np.arange(len(batch))}, self.run(batch), self.class_names, min_confidence)
+        return table_of({"index": np.arange(len(batch))}, self.run(batch), self, min_confidence)
 
     def adapt(
         self,
@@ -173,6 +174,10 @@ class Model:
         segmenter = Segmenter(predictions, smoothing)
         predictions.make(source)
         return segmenter.table()
+
+    def stream(self, **options: Any) -> Stream:
+        """Takes samples as they arrive, and gives `predict`'s windows. `options` are its flags."""
+        return Stream(self, **options)
 
     def probabilities(self, inputs: np.ndarray | Tensor) -> np.ndarray:
         """(example, class) for inputs of `input_shape`, taken in the order given. Their units are not checked."""

@@ -24,6 +24,7 @@ from domainbed.system.outputs import ONNX, check_output
 from domainbed.training.evaluation import evaluation_batch_size, predicts_from_batch
 
 _TOLERANCE = 1e-3  # of the largest logit, or of 1 if that is smaller
+_ML = "ai.onnx.ml"
 
 
 class _Predictor(nn.Module):
@@ -67,6 +68,8 @@ def write_onnx(path: Path, model: Model) -> str:
         except Exception as error:  # the exporter and the runtime raise many types
             problem = one_line(error.__cause__ if isinstance(error.__cause__, Exception) else error)[:300]
             continue
+        if categories := description["preprocessing"].get("categories") if len(shape) == 1 else None:
+            graph = _taking_text(graph, categories, description["channel_names"])
         with atomic.replacing(path) as scratch:
             scratch.write_bytes(graph)
         if len(sizes) == 1:
@@ -110,6 +113,47 @@ def _traced(predictor: nn.Module, probes: list[Tensor], description: Mapping[str
         del node.metadata_props[:]  # stack traces, with this machine's paths
     graph.metadata_props.add(key="domainbed", value=json.dumps(description))
     return graph.SerializeToString()
+
+
+def _taking_text(serialised: bytes, categories: list[str], channels: list[str]) -> bytes:
+    """The graph behind nodes that make its channels of a table's numbers and of its `categories` as text."""
+    import onnx
+    from onnx import TensorProto, helper, numpy_helper
+
+    model = onnx.load_from_string(serialised)
+    graph, batch = model.graph, model.graph.input[0].type.tensor_type.shape.dim[0]
+    columns = [next((each for each in categories if name.startswith(f"{each}=")), None) for name in channels]
+    order = [place for place, column in enumerate(columns) if column is None]
+    inputs = {"inputs": (TensorProto.FLOAT, len(order))} if order else {}
+    nodes, parts = [], list(inputs)
+
+    def gather(source: str, places: Any, name: str) -> None:
+        graph.initializer.append(numpy_helper.from_array(np.array(places, np.int64), f"{name}_places"))
+        nodes.append(helper.make_node("Gather", [source, f"{name}_places"], [name], axis=1))
+
+    for number, category in enumerate(categories):
+        order += (own := [place for place, column in enumerate(columns) if column == category])
+        if values := [channels[place].removeprefix(f"{category}=") for place in own]:
+            gather("categories", number, cells := f"table_cells{number}")
+            parts.append(f"table_marks{number}")
+            nodes.append(
+                helper.make_node(
+                    "OneHotEncoder", [cells], parts[-1:], domain=_ML, cats_strings=values, zeros=1
+                )
+            )
+    nodes.append(helper.make_node("Concat", parts, ["table_parts"], axis=1))
+    gather("table_parts", np.argsort(order), "table_channels")
+    for node in graph.node:
+        node.input[:] = ["table_channels" if name == "inputs" else name for name in node.input]
+    nodes += graph.node
+    inputs["categories"], size = (TensorProto.STRING, len(categories)), batch.dim_param or batch.dim_value
+    declared = [
+        helper.make_tensor_value_info(name, kind, [size, width]) for name, (kind, width) in inputs.items()
+    ]
+    model.graph.CopyFrom(helper.make_graph(nodes, graph.name, declared, graph.output, graph.initializer))
+    model.opset_import.append(helper.make_opsetid(_ML, 1))
+    onnx.checker.check_model(model)
+    return model.SerializeToString()
 
 
 def _difference(graph: bytes, predictor: nn.Module, probe: Tensor) -> float:

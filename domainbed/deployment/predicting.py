@@ -17,6 +17,7 @@ from domainbed.preparing import summary
 from domainbed.preparing.names import find_name
 from domainbed.preparing.stages import Examples
 from domainbed.results.escaping import for_spreadsheet
+from domainbed.results.metrics import decided
 from domainbed.results.statistics import macro_f1
 from domainbed.system import atomic
 from domainbed.training.evaluation import predicts_from_batch
@@ -39,6 +40,7 @@ class Predictions:
         _check_confidence(min_confidence, model.class_names)
         self.classes, self.min_confidence, self._model = model.class_names, min_confidence, model
         self.inputs = Inputs(model.description, options, model.algorithm, model.embedder)
+        self.decision = model.decision
         self.reader = self.inputs.reader
         self.observers: list[Callable[[np.ndarray, Examples, np.ndarray], None]] = []
         self._outcomes: Counter[tuple[str, int, bool]] = (
@@ -73,7 +75,7 @@ class Predictions:
             write_csv((part[self._columns(part)] for part in parts), path, "%.7g")
 
     def figures(self) -> dict[str, Any]:
-        """Scores are over the examples whose label is a class. An unsure one counts as its likeliest class."""
+        """Scores are over the examples whose label is a class. An unsure one counts as the class that it would get."""
         figures: dict[str, Any] = {"notes": summary.reading_lines(self.reader)}
         places = self._places()
         if self.min_confidence:
@@ -90,6 +92,10 @@ class Predictions:
         ]
         if scored:
             figures["accuracy"] = _accuracy(scored)
+            figures["recalls"] = {
+                self.classes[label]: _accuracy([each for each in scored if each[0] == label])
+                for label in sorted({each[0] for each in scored})
+            }
             figures["macro_f1"] = macro_f1(each[:3] for each in scored)
             figures["scored"] = sum(each[2] for each in scored)
         if self.min_confidence and (sure_ones := [each for each in scored if each[3]]):
@@ -112,10 +118,8 @@ class Predictions:
                 "_row": examples.row,
             }
             part = self.rows_of(files, examples, probabilities).assign(**order)
-            sure = probabilities.max(axis=1) >= self.min_confidence
-            self._outcomes.update(
-                zip(part["true_label"].tolist(), probabilities.argmax(axis=1).tolist(), sure.tolist())
-            )
+            named, sure = _answers(self._model, probabilities, self.min_confidence)
+            self._outcomes.update(zip(part["true_label"].tolist(), named.tolist(), sure.tolist()))
             self._filled.update(name for name in part if name in self._filled or (part[name] != "").any())
             yield part
 
@@ -137,7 +141,7 @@ class Predictions:
             **{role: spelt(role, getattr(examples, role)) for role in STREAM},
             "true_label": self._model.named(spelt("label", examples.label)),
         }
-        return table_of(positions, probabilities, self.classes, self.min_confidence)
+        return table_of(positions, probabilities, self._model, self.min_confidence)
 
     def _columns(self, part: pd.DataFrame) -> list[str]:
         unwanted = {"_file", "_row", *["true_label"] * self._labels_are_just_folders()}
@@ -153,13 +157,21 @@ class Predictions:
 
 
 def table_of(
-    positions: dict[str, Any], probabilities: np.ndarray, classes: Sequence[str], min_confidence: float = 0.0
+    positions: dict[str, Any], probabilities: np.ndarray, model: "Model", min_confidence: float = 0.0
 ) -> pd.DataFrame:
-    _check_confidence(min_confidence, classes)
-    labels = np.array(classes, object)[probabilities.argmax(axis=1)]
-    labels[probabilities.max(axis=1) < min_confidence] = UNSURE
+    _check_confidence(min_confidence, classes := model.class_names)
+    named, sure = _answers(model, probabilities, min_confidence)
+    labels = np.where(sure, np.array(classes, object)[named], UNSURE)
     by_class = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in classes])
     return pd.concat([pd.DataFrame({**positions, "label": labels}), by_class], axis=1)
+
+
+def _answers(
+    model: "Model", probabilities: np.ndarray, min_confidence: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each example's class, and whether that class is likely enough."""
+    named = decided(probabilities, model.decision)
+    return named, probabilities[np.arange(len(named)), named] >= min_confidence
 
 
 def write_csv(parts: Iterable[pd.DataFrame], path: Path, float_format: str | None = None) -> None:

@@ -35,8 +35,8 @@ class _Stretch(NamedTuple):
 class Chain:
     """One unbroken run of windows. For each class it keeps the best labelling that ends in that class."""
 
-    def __init__(self, classes: int, price: float, start: float) -> None:
-        self._price = price
+    def __init__(self, classes: int, price: float, start: float, decision: list[float] | None = None) -> None:
+        self._price, self._weights = price, np.divide(decision, max(decision)) if decision else 1
         self._scores = np.zeros(classes)
         self._before = np.full(classes, -1)  # places in `_closed`
         self._closed: dict[int, _Stretch | None] = {-1: None}
@@ -55,7 +55,7 @@ class Chain:
             self._totals[changing] = self._counts[changing] = 0
             if len(self._closed) > 4 * len(self._scores):
                 self._closed = {place: self._closed[place] for place in self._before.tolist()}
-        votes = probabilities**_SHARPNESS
+        votes = (probabilities * self._weights) ** _SHARPNESS
         self._scores += votes / votes.sum()
         self._totals += probabilities
         self._counts += 1
@@ -106,7 +106,10 @@ class Segmenter:
                 self._close(stream)
             if stream not in self._open:
                 self._found.setdefault(stream, [])
-                self._open[stream] = first_row, Chain(len(each), self._price, start)
+                self._open[stream] = (
+                    first_row,
+                    Chain(len(each), self._price, start, self._predictions.decision),
+                )
             self._open[stream][1].add(each, start, end)
 
     def by_stream(self) -> dict[_Stream, list[tuple[int, float, float, float]]]:

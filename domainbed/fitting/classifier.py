@@ -204,14 +204,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
             magnitudes = Magnitudes(names or [""] * X.shape[1])
             magnitudes.observe("", inputs, subject_of, labels)
             preprocessing["magnitudes"] = magnitudes.summary()
+        preprocessing |= {} if weights is None else {"weighted": True}
         with StoreWriter(folder, kind) as writer:
             for domain, members in domains.items():
                 own = np.isin(subjects, members)[subject_of]
-                parts = {
-                    "subjects": subjects[subject_of[own]].tolist(),
-                    "weights": () if weights is None else weights[own],
-                }
-                writer.add(domain, inputs[own], classes[labels[own]], **parts)
+                whose, counts = subjects[subject_of[own]].tolist(), () if weights is None else weights[own]
+                writer.add(domain, inputs[own], classes[labels[own]], subjects=whose, weights=counts)
             store = writer.finish(None, classes.tolist(), names, preprocessing)
         check_store(store, accept=self.accept, flag="accept=[{!r}]")
 

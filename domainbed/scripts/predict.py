@@ -134,6 +134,8 @@ def _summarise(description: Mapping[str, Any], found: Mapping[str, Any], written
         lines.append(
             f"Accuracy {found['accuracy']:.2%}, macro-F1 {found['macro_f1']:.2%}, on {found['scored']:,} with labels"
         )
+    if "accuracy" in found and description.get("decision"):
+        lines.append(f"Recall: {listing(f'{name} {share:.1%}' for name, share in found['recalls'].items())}")
     show(lines)
 
 

@@ -36,7 +36,12 @@ def test_the_manuals_walk_through(cli, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(REPOSITORY / "examples")
     blocks = re.findall(r"```sh\n(.*?)```", (REPOSITORY / "docs/your-data.md").read_text(), re.DOTALL)
     commands = [shlex.split(line) for line in "".join(blocks).replace("\\\n", "").splitlines()]
-    _, fitted, predicted, _, adapted = (cli(*words[1:]) for words in commands)
+    _, fitted, predicted, _, adapted, _, patients, _, _, pumps, _ = (cli(*words[1:]) for words in commands)
+    assert "Expected balanced accuracy" in patients and "spectr" in pumps
+    assert len(pd.read_csv("runs/patients.csv")) == len(
+        pd.read_csv("examples/simulated_patients.csv", comment="#")
+    )
+    assert pd.read_csv("runs/pumps.csv").eval("label == true_label").mean() > 0.9
     assert "Over 6 held-out subjects" in fitted
     assert pd.read_csv("runs/segments.csv")["label"].tolist() == ["sit", "walk", "run"]
     table = pd.read_csv("runs/predictions.csv")

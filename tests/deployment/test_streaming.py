@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 
 from domainbed import DomainBedError
-from domainbed.deployment.streaming import Stream
 from tests.deployment.support import trained
 
 FLAGS = "--time time --window 16 --stride 6"
@@ -32,7 +31,7 @@ def model(tmp_path_factory):
 
 
 def assert_streams(model, samples, sizes, **options):
-    stream, parts, start = Stream(model, **options), [], 0
+    stream, parts, start = model.stream(**options), [], 0
     for size in itertools.takewhile(lambda _: start < len(samples), itertools.cycle(sizes)):
         parts.append(stream.push(samples[start : (start := start + size)]))
     found = pd.concat([*filter(len, [*parts, stream.close()])]).sort_values("first_row", ignore_index=True)
@@ -75,17 +74,17 @@ def test_it_takes_predicts_options(model):
 def test_arrays(model):
     samples = recording(100)[["u", "v"]].to_numpy()
     assert_streams(model, samples, (1, 9), source_rate=50)
-    stream = Stream(model, source_rate=50)
+    stream = model.stream(source_rate=50)
     assert [len(stream.push(sample)) for sample in samples[:22]] == [0] * 15 + [1] + [0] * 5 + [1]
     with pytest.raises(DomainBedError, match="channel"):
         stream.push(samples.T)
     with pytest.raises(DomainBedError, match="source_rate"):
-        Stream(model).push(samples)
+        model.stream().push(samples)
 
 
 @pytest.mark.parametrize(("dropped", "options"), [([], {}), ([3], {"max_gap": 0.1})])
 def test_a_window_comes_with_its_last_sample(model, dropped, options):
-    stream, frame = Stream(model, **options), recording(30).drop(index=dropped)
+    stream, frame = model.stream(**options), recording(30).drop(index=dropped)
     assert [number for number in range(22) if len(stream.push(frame[number : number + 1]))] == [15, 21]
 
 
@@ -95,7 +94,7 @@ def test_markers(tmp_path):
 
 
 def test_memory_does_not_grow(model):
-    stream, chunk, sizes = Stream(model, stride=2000), recording(10_000), []
+    stream, chunk, sizes = model.stream(stride=2000), recording(10_000), []
     tracemalloc.start()
     for number in range(30):
         stream.push(chunk.assign(time=chunk["time"] + 200 * number))
@@ -117,7 +116,7 @@ def test_memory_does_not_grow(model):
     ],
 )
 def test_unfit_samples_end_it(model, change, cause):
-    stream, frame = Stream(model), change(recording(2400))
+    stream, frame = model.stream(), change(recording(2400))
     with pytest.raises(DomainBedError, match=cause):
         for start in range(0, len(frame), 100):
             stream.push(frame[start : start + 100])
@@ -139,4 +138,4 @@ def test_unfit_samples_end_it(model, change, cause):
 def test_what_cannot_be_streamed(model, monkeypatch, stored, options, cause):
     monkeypatch.setitem(model.description, "preprocessing", model.description["preprocessing"] | stored)
     with pytest.raises(DomainBedError, match=cause):
-        Stream(model, **options)
+        model.stream(**options)

@@ -55,15 +55,19 @@ def test_only_the_training_rows_fill_a_gap(tmp_path):
     assert std.tolist() == pytest.approx(np.nanstd(training, 0), rel=1e-5)
 
 
-def onnx_outputs(path, inputs):
+def onnx_outputs(path, inputs, **text):
     session = pytest.importorskip("onnxruntime").InferenceSession(path)
-    return session.run(["probabilities", "label"], {"inputs": np.ascontiguousarray(inputs, np.float32)})
+    return session.run(
+        ["probabilities", "label"], {"inputs": np.ascontiguousarray(inputs, np.float32), **text}
+    )
 
 
 def test_a_rare_class_is_found_in_every_form_of_the_model(tmp_path, cli):
     pytest.importorskip("onnxruntime")
     table, y, sites = patients()
-    table.assign(state=y, site=sites).to_csv(tmp_path / "old.csv", index=False)
+    table[["marker", "smokes", "weight"]].assign(state=y, site=sites).to_csv(
+        tmp_path / "old.csv", index=False
+    )
     new, truth, _ = patients(3000, seed=1)
     new.to_csv(tmp_path / "new.csv", index=False)
     data = ["--data_dir", tmp_path]
@@ -82,8 +86,8 @@ def test_a_rare_class_is_found_in_every_form_of_the_model(tmp_path, cli):
     cli(*flags, "--recall", "ill=0.95", "--onnx")
     predicted = domainbed.load(path).predict(tmp_path / "new.csv")
     assert 0.88 < (predicted["label"][truth == "ill"] == "ill").mean() < 1
-    inputs = np.c_[new[["marker", "weight"]], new["smokes"] == "no", new["smokes"] == "yes"]
-    probabilities, labels = onnx_outputs(tmp_path / "m.onnx", inputs)
+    text = new[["smokes"]].fillna("").to_numpy(object)
+    probabilities, labels = onnx_outputs(tmp_path / "m.onnx", new[["marker", "weight"]], categories=text)
     np.testing.assert_allclose(probabilities, predicted[["p_ill", "p_well"]], atol=1e-5)
     assert np.array(["ill", "well"])[labels].tolist() == predicted["label"].tolist()
     assert "m.onnx" in cli(*flags, status=2)  # which would be left behind
@@ -94,7 +98,17 @@ def test_a_rare_class_is_found_in_every_form_of_the_model(tmp_path, cli):
 def test_sound_files_become_one_graph(tmp_path, cli):
     pytest.importorskip("onnxruntime")
     data = ["--data_dir", tmp_path]
-    cli("prepare", EXAMPLES / "simulated_sounds", *SOUNDS, "--name", "S", *data)
+    cli(
+        "prepare",
+        EXAMPLES / "simulated_sounds",
+        "--pattern",
+        "{domain}/{label}_{recording}.wav",
+        "--window",
+        1024,
+        "--name",
+        "S",
+        *data,
+    )
     cli(
         "fit",
         *data,
