@@ -85,10 +85,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if len(classes) < 2:
             raise ValueError("y holds only one class.")
         if (weights := self._weights(y, sample_weight)) is not None:
-            X, labels, groups, weights = (
-                None if each is None else np.asarray(each)[weights > 0]
-                for each in (X, labels, groups, weights)
-            )
+            kept = weights > 0
+            X, labels, weights = X[kept], labels[kept], weights[kept]
+            groups = None if groups is None else np.asarray(groups)[kept]
         with tempfile.TemporaryDirectory(prefix="domainbed-fit-") as folder:
             self._store(Path(folder, _NAME), X, classes.astype(str), labels, groups, weights)
             task = Task(

@@ -312,7 +312,8 @@ def _estimate(
     device: torch.device,
 ) -> dict[str, Any]:
     note("Predicting the held-out domains.")
-    tables, ours, theirs = {}, {}, {}
+    tables, ours = {}, {}
+    theirs: dict[int, np.ndarray] = {}
     for number, fold in enumerate(task.folds):
         finalists = _Finalists(task, runs[fold], device)
         finalists.publish()

@@ -121,9 +121,8 @@ class Task:
     @functools.cached_property
     def goal(self) -> Goal:
         environments = [self.data.environments[env] for env in self.sources]
-        counts = sum(
-            np.bincount(each.labels.numpy(), minlength=len(self.class_names)) for each in environments
-        )
+        labels = np.concatenate([each.labels.numpy() for each in environments])
+        counts = np.bincount(labels, minlength=len(self.class_names))
         goal = Goal(self.metric or "accuracy", counts)
         if (counts > 0).sum() < 2:
             raise DomainBedError(f"the domains of {self.dataset} to train on hold only one class.")
