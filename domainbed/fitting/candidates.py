@@ -115,25 +115,29 @@ _OTHER_WEARABLES = [
     ),
     _guided({}),
 ]
-_FOR_SIGNALS = [
+_SPECTRAL = [
     Candidate("spectrogram", "a small network on the log spectrogram", preset="spectrogram"),
     Candidate("spectrum", "a linear model of the log spectrum", preset="spectrum"),
-    LOGISTIC,
 ]
 _WINDOW_TREES = dataclasses.replace(_TREES, summary="extra trees on summary statistics")
 
 FAMILIES = {
     "sensors": Family(
-        [_WEARABLE, *_OTHER_WEARABLES, *_only_if(lambda data: data.is_signal, *_FOR_SIGNALS), _WINDOW_TREES],
+        [
+            _WEARABLE,
+            *_OTHER_WEARABLES,
+            *_only_if(lambda data: data.is_signal, *_SPECTRAL, LOGISTIC),
+            _WINDOW_TREES,
+        ],
         steps=1501,
         batch=128,
     ),
     "long_signals": Family(
         [
-            *_FOR_SIGNALS,
+            *_SPECTRAL,
             *_only_if(lambda data: data.length <= _LONG, _WEARABLE),
-            *_only_if(lambda data: False, *_OTHER_WEARABLES),
-            _WINDOW_TREES,
+            # Summary statistics barely see a spectrum: they validate well on bearings, and fail at a new load.
+            *_only_if(lambda data: False, *_OTHER_WEARABLES, LOGISTIC, _WINDOW_TREES),
         ],
         steps=1001,
         batch=64,

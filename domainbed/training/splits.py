@@ -243,15 +243,17 @@ def timeline(data: Data, env: int) -> _Timeline:
 
 def _shared_stride(windows: np.ndarray) -> int | None:
     """How far into one window another usually begins, if they overlap. They may lie in any order."""
+    opening = max(2, windows.shape[1] // 256)  # samples. Of a long sound, any one or two recur by chance
     beginning_with: dict[bytes, list[int]] = {}
-    for index, sample in enumerate(windows[:, 0]):
-        beginning_with.setdefault(sample.tobytes(), []).append(index)
+    for index, samples in enumerate(windows[:, :opening]):
+        beginning_with.setdefault(samples.tobytes(), []).append(index)
 
     def next_start(window: np.ndarray) -> int | None:
-        for start in range(1, len(window) - 1):
+        # A signal that is flat or periodic repeats itself without any overlap.
+        (unlike_the_end,) = (window != window[-1]).any(1).nonzero()
+        for start in range(1, unlike_the_end.max(initial=0) + 1):
             rest = window[start:]
-            for other in beginning_with.get(rest[0].tobytes(), ())[:_MOST_CANDIDATES]:
-                # A signal that is flat or periodic repeats itself without any overlap.
+            for other in beginning_with.get(rest[:opening].tobytes(), ())[:_MOST_CANDIDATES]:
                 if np.array_equal(windows[other, : len(rest)], rest) and (rest != window[:-start]).any():
                     return start
         return None

@@ -128,7 +128,7 @@ def test_domains_of_one_class_are_scored_together():
             {"has_axes": False, "compares_domains": False},
             "wearable gentle robust spectrogram spectrum logistic trees",
         ),
-        ({"has_axes": False, "length": 8000}, "spectrogram spectrum logistic trees"),
+        ({"has_axes": False, "length": 8000}, "spectrogram spectrum"),
         ({"family": "tables"}, "mlp mixed linear guided logistic boosting trees"),
         ({"family": "tables", "classes": 100}, "mlp mixed linear guided logistic trees"),
     ],
