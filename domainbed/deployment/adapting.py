@@ -228,6 +228,11 @@ def check_adaptable(model: "Model", adaptation: Adaptation) -> None:
         raise DomainBedError(
             "this model is adapted already: adapt the original, on the old and new data at once."
         )
+    if (model.description.get("fit") or {}).get("recall"):
+        raise DomainBedError(
+            "adapting changes the probabilities, so this model's threshold would lose the recall that it was set "
+            "for: fit without --recall, or add the new domain's labelled examples to the data and fit again."
+        )
     if adaptation.NEEDS_SOURCES and not model.source_state:
         fitted = model.description.get("fit")
         how = (

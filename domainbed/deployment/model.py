@@ -147,6 +147,9 @@ class Model:
             (inputs, labels), origin = sample.tensors(lambda rows: batch[rows]), "an array"
         description = adapting.describe_adapted(self, name, method, origin, sample, len(labels))
         saved = adapting.adapted(self, method, inputs, labels)
+        if self.decision:  # the correction counts the classes' shares once more, with this weight
+            power = 1 + float(saved["model_dict"].get("correction.weight", 0))
+            description["decision"] = [weight**power for weight in self.decision]
         new = Model(saved, description, self.device, self._backbone_moved_to)
         new._originals_file = self._file
         return new

@@ -85,8 +85,9 @@ def write_onnx(path: Path, model: Model) -> str:
 
 
 def _probe(algorithm: nn.Module, size: int, shape: list[int]) -> Tensor:
-    """Random inputs on the scale of the training data, where the model knows that."""
+    """Random inputs and a silent one, on the scale of the training data, where the model knows that."""
     inputs = torch.randn(size, *shape, generator=torch.Generator().manual_seed(size))
+    inputs[1:2] = 0
     for module in algorithm.modules():
         if isinstance(module, Standardize) and len(module.mean) >= shape[0]:
             mean, std = (

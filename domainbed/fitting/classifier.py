@@ -169,7 +169,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             raise DomainBedError(
                 "class_weight and sample_weight must be finite, not negative, and not all 0."
             )
-        return weights / weights[weights > 0].mean()
+        return None if np.ptp(weights) == 0 else weights / weights[weights > 0].mean()
 
     def _store(
         self, folder: Path, X: np.ndarray, classes: np.ndarray, labels: np.ndarray, groups: Any, weights: Any

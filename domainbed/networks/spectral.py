@@ -15,7 +15,7 @@ from domainbed.networks.base import Network, Standardize
 from domainbed.networks.windows import normalized_convolution
 from domainbed.system.devices import widened, without_autocast
 
-_SILENCE = 1e-10  # of the sources' mean power
+_SILENCE = 1e-10  # of the sources' mean power. Never added: ONNX's optimiser takes it for 0
 _WAVES = 3  # the cosines across the spectrum that make up a tilt
 _BANDS = 40
 _FLOOR = 1e-4  # of a window's peak: what lies 40 dB below it is mostly the recording's own noise
@@ -37,6 +37,7 @@ class _Spectral(nn.Module):
     def _power(self, x: Tensor) -> Tensor:
         """(example, channel, frame, frequency), of frames that overlap by half."""
         x = widened(self.standardize(x).flatten(2))
+        x = x - x[..., :1]  # so that a constant channel is exactly silent, in any runtime
         x = F.pad(x - x.mean(2, keepdim=True), (0, self._padding))  # an offset would leak into its neighbours
         halves = x.unflatten(2, (-1, self._frame // 2))
         taper = torch.sin(
@@ -78,7 +79,7 @@ class LogSpectrum(_Spectral, Network, self_contained=True):
 
     def forward(self, x: Tensor) -> Tensor:
         power = self._coloured(self._power(x).mean(2, keepdim=True))
-        return self.activation(self.norm((power + _SILENCE).log().flatten(1)))
+        return self.activation(self.norm(power.clamp(min=_SILENCE).log().flatten(1)))
 
 
 class SpectrogramCNN(_Spectral, Network, self_contained=True):
@@ -114,7 +115,7 @@ class SpectrogramCNN(_Spectral, Network, self_contained=True):
                     _reading_at(times) @ power @ _reading_at(bands + _PITCH_SPREAD * len(bands) * pitch).mT
                 )
                 floor = _FLOOR * (_FLOOR_SPREAD * noise).exp()
-        peak = power.amax((2, 3), keepdim=True) + _SILENCE
+        peak = power.amax((2, 3), keepdim=True).clamp(min=_SILENCE)
         image = (power / (peak * floor) + 1).log() / 4  # from 0 to about 2
         maps = self.layers(image.transpose(1, 2).flatten(2).mT.unsqueeze(2)).flatten(2)
         return self.activation(torch.cat([maps.mean(2), maps.amax(2), peak.flatten(1).log() / 4], 1))

@@ -75,8 +75,14 @@ class Goal:
 
     def decision(self, held_out: Answers | None) -> np.ndarray | None:
         """The best on these answers. With none to learn from, what would be best for true probabilities."""
-        if self.recall and held_out and (held_out.labels == self.sought).any():
-            return self._finding(held_out[held_out.labels == self.sought], self.recall[1])
+        decision = self._best(held_out)
+        if not (self.recall and held_out and (is_own := held_out.labels == self.sought).any()):
+            return decision
+        weights = np.ones(len(self.counts)) if decision is None else decision.copy()
+        weights[self.sought] = self._weight_to_find(held_out[is_own], self.recall[1], weights)
+        return weights
+
+    def _best(self, held_out: Answers | None) -> np.ndarray | None:
         if self.metric == "accuracy":
             return None
         goal = Goal(_DECIDED_BY.get(self.metric, self.metric), self.counts)
@@ -88,11 +94,10 @@ class Goal:
         (best,) = (scores >= scores.max() - _AS_GOOD).nonzero()
         return tried[best[len(best) // 2]]  # the middle of a plateau is the safest place on it
 
-    def _finding(self, own: Answers, share: float) -> np.ndarray:
+    def _weight_to_find(self, own: Answers, share: float, others: np.ndarray) -> float:
         """The least weight with which that share of the sought class's own examples is named."""
-        rivals = np.delete(own.probabilities, self.sought, axis=1).max(1)
+        rivals = np.delete(own.probabilities * others, self.sought, axis=1).max(1)
         needed = rivals.clip(1e-30) / own.probabilities[:, self.sought].clip(1e-30).astype(float)
         order = needed.argsort()
         found = own.weights[order].cumsum() / own.weights.sum()
-        weight = needed[order][found.searchsorted(share - 1e-9)] * (1 + 1e-5)
-        return np.where(np.arange(len(self.counts)) == self.sought, weight, 1)
+        return needed[order][found.searchsorted(share - 1e-9)] * (1 + 1e-5)

@@ -135,7 +135,9 @@ def _summarise(description: Mapping[str, Any], found: Mapping[str, Any], written
             f"Accuracy {found['accuracy']:.2%}, macro-F1 {found['macro_f1']:.2%}, on {found['scored']:,} with labels"
         )
     if "accuracy" in found and description.get("decision"):
-        lines.append(f"Recall: {listing(f'{name} {share:.1%}' for name, share in found['recalls'].items())}")
+        recalls = found["recalls"]
+        each = listing(f"{name} {share:.1%}" for name, share in recalls.items())
+        lines.append(f"Balanced accuracy {sum(recalls.values()) / len(recalls):.2%}, from the recalls {each}")
     show(lines)
 
 

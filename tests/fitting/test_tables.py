@@ -83,7 +83,12 @@ def test_a_rare_class_is_found_in_every_form_of_the_model(tmp_path, cli):
     assert abs(found["score"] - np.mean(recalls)) < 0.06 and found["baseline"]["score"] == pytest.approx(0.5)
     assert f"{100 * found['by_class']['ill']['precision']:.1f}%" in (tmp_path / "m.html").read_text()
 
+    later, later_truth, _ = patients(3000, seed=2)
+    adapted = model.adapt(new.assign(state=truth)).predict(later.assign(state=later_truth))
+    assert adapted.attrs["recalls"]["ill"] == pytest.approx(recalls[0], abs=0.1)
+
     cli(*flags, "--recall", "ill=0.95", "--onnx")
+    assert "--recall" in cli("adapt", path, tmp_path / "new.csv", "--output", tmp_path / "a", status=2)
     predicted = domainbed.load(path).predict(tmp_path / "new.csv")
     assert 0.88 < (predicted["label"][truth == "ill"] == "ill").mean() < 1
     text = new[["smokes"]].fillna("").to_numpy(object)
@@ -125,9 +130,10 @@ def test_sound_files_become_one_graph(tmp_path, cli):
     model, store = domainbed.load(tmp_path / "m.safetensors"), Store.open(tmp_path / "S")
     assert {"spectrum", "spectrogram"} <= {each["name"] for each in model.description["fit"]["recipes"]}
     inputs = store.inputs(0).transpose(0, 2, 1)[:, :, None]
+    inputs = np.concatenate([inputs, 0 * inputs[:1], 0 * inputs[:1] + 0.3])  # and silence
     probabilities, labels = onnx_outputs(tmp_path / "m.onnx", inputs)
     np.testing.assert_allclose(probabilities, model.probabilities(inputs), atol=1e-4)
-    assert (labels == store.labels(0)).mean() > 0.8
+    assert (labels[:-2] == store.labels(0)).mean() > 0.8
 
 
 def test_the_classifier_takes_gaps_text_and_weights(tmp_path):

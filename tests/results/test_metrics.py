@@ -58,3 +58,9 @@ def test_a_recall_is_reached_and_hardly_passed(shares, sought, recall):
     decision, own = Goal("accuracy", counts, (sought, recall)).decision(given), given[given.labels == sought]
     found = np.average(decided(own.probabilities, decision) == sought, weights=own.weights)
     assert recall - 1e-9 <= found < recall + 0.005
+
+
+def test_a_recall_leaves_the_other_classes_their_weights():
+    given, counts = answers([0.85, 0.1, 0.05])
+    plain, asked = (Goal("balanced_accuracy", counts, each).decision(given) for each in (None, (1, 0.8)))
+    assert asked[2] == plain[2] > 5 * asked[0] and asked[1] != plain[1]

@@ -19,8 +19,10 @@ def summary_statistics(windows: Tensor, sensors: Tensor) -> Tensor:
     signals = windows.double()  # so that devices and runtimes agree on which side of a threshold a row lies
     length = signals.shape[-1]
     mean = signals.mean(-1, keepdim=True)
-    deviation = (signals - mean).square().mean(-1, keepdim=True).sqrt()
-    standard = (signals - mean) / torch.where(deviation > 0, deviation, 1)
+    centred = signals - signals[..., :1]  # so that a constant channel is exactly still, in any runtime
+    centred = centred - centred.mean(-1, keepdim=True)
+    deviation = centred.square().mean(-1, keepdim=True).sqrt()
+    standard = centred / torch.where(deviation > 0, deviation, 1)
     squares = standard * standard
     real, imaginary = torch.view_as_real(torch.fft.rfft(standard))[..., 1:, :].unbind(-1)
     power = (real * real + imaginary * imaginary) / length**2
