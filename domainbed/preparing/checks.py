@@ -77,19 +77,34 @@ def _recoded_label(store: Store) -> str | None:
     if store.kind not in ("windows", "table"):
         return None
     rows, labels, domains = _sample_of_rows(store)
-    names = store.channel_names or [str(place) for place in range(rows.shape[1])]
-    categories = store.preprocessing.get("categories") or ()
-    columns = [next((one for one in categories if name.startswith(f"{one}=")), name) for name in names]
+    columns, categories = columns_of(store), store.preprocessing.get("categories") or ()
     copies = [columns[place] for place in _copies_of(labels, rows)]
+    if not (filled := filled_cells(store, rows)).all():  # a model can tell a gap from a value
+        copies += [columns[place] for place in _copies_of(labels, filled.astype(np.float32))]
     copies += [one for one in categories if _spells_out(labels, rows[:, np.array(columns) == one])]
     if copies := list(dict.fromkeys(copies)):
         return (
-            f"the values of {copies[0]} go with the classes in nearly all rows, so it may be a copy of the label. "
-            f"Leave it out with --ignore_columns {shlex.join(copies[:12])}, or name the others with --channels."
+            f"the values or gaps of {copies[0]} go with the classes in nearly all rows, so it may be a copy of the "
+            f"label. Leave it out with --ignore_columns {shlex.join(copies[:12])}, or name the others with --channels."
         )
     if copies := list(dict.fromkeys(columns[place] for place in _copies_of(domains, rows))):
         note(f"Constant within each domain, so of no help on a new one: {', '.join(copies[:12])}.")
     return None
+
+
+def columns_of(store: Store) -> list[str]:
+    """The column of each channel: a category has several channels."""
+    names = store.channel_names or map(str, range(store.example_shape[-1]))
+    categories = store.preprocessing.get("categories") or ()
+    return [next((one for one in categories if name.startswith(f"{one}=")), name) for name in names]
+
+
+def filled_cells(store: Store, rows: np.ndarray) -> np.ndarray:
+    """Whether each channel's column has a value. A category without one is 0 in all its channels."""
+    filled, columns = ~np.isnan(rows), np.array(columns_of(store))
+    for category in store.preprocessing.get("categories") or ():
+        filled[:, columns == category] = rows[:, columns == category].any(axis=1, keepdims=True)
+    return filled
 
 
 def _sample_of_rows(store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ import pytest
 
 from domainbed.datasets.store import StoreWriter
 from domainbed.errors import DomainBedError
+from domainbed.preparing.checks import check_store
 from domainbed.preparing.groups import deal_subjects
 
 
@@ -99,6 +100,18 @@ def test_a_copy_of_the_label_is_found_through_its_gaps(prepare, refusal, frame, 
     frame["verdict"] = finer.where(is_ill) if copy is None else copy.mask(draw.random(400) < 0.3)
     assert "--ignore_columns verdict" in refusal(csv(frame))
     assert prepare(csv(frame), "--ignore_columns", "verd*").store.channel_names == list("uvw")
+
+
+@pytest.mark.parametrize("classes", [["ill", "well"], ["ill", "well", "cured"]])
+@pytest.mark.parametrize("values", [np.arange(400) * 7 % 90, ["flu", "cold"] * 200], ids=["number", "text"])
+def test_a_column_that_is_filled_for_one_class_is_a_leak(prepare, refusal, frame, classes, values):
+    frame["label"] = np.random.default_rng(1).choice(classes, 400)
+    frame["after"] = pd.Series(values).where(frame["label"] == "ill")
+    assert "--ignore_columns after," in refusal(csv(frame))
+    with pytest.raises(DomainBedError, match="after"):
+        check_store(prepare(csv(frame), "--accept", "leaks").store)
+    frame["after"] = pd.Series(values).where((frame["label"] == "ill") | (frame.index % 5 == 0))
+    assert len(prepare(csv(frame), name="B").examples) == 400
 
 
 def test_copied_rows_and_other_units_are_found_through_gaps(refusal, frame):
