@@ -56,6 +56,7 @@ class Table:
     separator = ","
     rate: float | None = None  # of its rows, a second, where the file states it in place of a clock
     nominal: Collection[int] = ()  # the columns that the file declares to be categories
+    added: Sequence[int] = ()  # the columns that only other files have
 
     def __init__(self, source: Path | str, names: Sequence[str]) -> None:
         check_column_count(source, len(names))
@@ -72,6 +73,19 @@ class Table:
         for place, name in enumerate(self.names):
             self._exact.setdefault(name, []).append(place)
             self._loose.setdefault(column_key(name), []).append(place)
+
+    def header(self) -> dict[str, str]:
+        """The names that are not hidden, by their keys."""
+        return {
+            column_key(name): name
+            for place, name in enumerate(self.names)
+            if name and place not in self.hidden
+        }
+
+    def add_empty(self, names: Sequence[str]) -> None:
+        self.added = range(len(self.names), len(self.names) + len(names))
+        self.rename([*self.names, *names])
+        self.edits.append(lambda columns: columns.extend([pa.repeat("", len(columns[0]))] * len(names)))
 
     @functools.cached_property
     def first(self) -> Block:

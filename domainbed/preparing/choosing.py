@@ -1,11 +1,14 @@
 """Which columns are channels, and which are categories, where no flag says."""
 
 import contextlib
+import functools
 import itertools
 import re
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -25,11 +28,13 @@ from domainbed.preparing.cells import (
     without_missing,
 )
 from domainbed.preparing.clocks import DATE, TIME_OF_DAY, are_spelt
+from domainbed.preparing.files import DataFile
 from domainbed.preparing.names import (
     FREE_TEXT,
     BadName,
     Vocabulary,
     as_number,
+    column_key,
     is_named,
     is_time_name,
     listing,
@@ -56,6 +61,29 @@ class Survey:
     categories: dict[str, list[str]] = field(default_factory=dict)  # the channels of each
     reasons: dict[str, str | None] = field(default_factory=dict)  # to leave it out; None for a channel
     also_wanted: list[str] = field(default_factory=list)  # columns that a sparse file may leave unwritten
+    headers: dict[Path | str, dict[str, str]] = field(default_factory=dict)  # by file, each name by its key
+
+    @functools.cached_property
+    def columns(self) -> dict[str, str]:
+        """Of all the `headers`. A file that lacks one is read as if it were empty there."""
+        return dict(sorted({pair for header in self.headers.values() for pair in header.items()}))
+
+    def fullest_first(self, files: Iterable[DataFile]) -> list[DataFile]:
+        """The first file settles the channels and their order, which must not depend on the files' names."""
+        keys = {path: sorted(header) for path, header in self.headers.items()}
+        return sorted(files, key=lambda file: (-len(own := keys.get(file.path, [])), own))
+
+    def check_spelling(self, table: Table, used: Collection[int]) -> None:
+        """A channel that a file lacks may be there under another name: one that no file has beside it."""
+        for name in (table.names[place] for place in table.added if place in used):
+            own, lacked = self.headers[table.source], column_key(name)
+            having = [path for path, header in self.headers.items() if lacked in header]
+            if unknown := [own[key] for key in own if not any(key in self.headers[path] for path in having)]:
+                raise DomainBedError(
+                    f"{table.source} has {listing(unknown)} and no {name}, and {having[0]} the reverse. If that is "
+                    f"one column under two names, pass --rename OLD={shlex.quote(name)}. If not, add the absent "
+                    "one with empty cells, or leave one out with --ignore_columns."
+                )
 
 
 @dataclass
@@ -106,6 +134,8 @@ def survey(tables: Iterable[Table], recipe: Recipe, may_choose: bool) -> Survey:
         for name in recipe.categories:
             table.require(name, "--categories")
         lasting = {name: place for name in doubts if (place := table.find(name)) is not None}
+        # A column that never varies where it is given would otherwise tell only the file.
+        lasting = {name: place for name, place in lasting.items() if place not in table.added}
         for block in table.blocks() if lasting else ():
             for name, place in lasting.items():
                 doubts[name].observe(table, block, place, recipe.missing_numbers(name))
@@ -126,7 +156,9 @@ def _doubts(table: Table, recipe: Recipe) -> dict[str, _Doubt]:
     """The columns that may be categories, fill up later, or never vary."""
     doubts, is_table = {}, not recipe.window
     chosen = {place for name in recipe.channels or () for place in table.places(name)}
-    taken = table.hidden.union(*map(table.places, recipe.categories))
+    taken = table.hidden.union(
+        *map(table.places, itertools.chain(recipe.categories, *recipe.addends().values()))
+    )
     for place, (name, cells) in enumerate(zip(table.names, table.first.columns)):
         if (
             place in taken

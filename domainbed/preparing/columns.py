@@ -93,6 +93,7 @@ class Schema:
         channels = Channels(
             table, names, spelt, taken, self.categories, self._recipe, self._format, self._predicting
         )
+        self.surveyed.check_spelling(table, channels.columns)
         reason = "not a channel" if self._recipe.channels else "not in the first file"
         for place in sorted(set(range(len(table.names))) - taken - set(channels.columns)):
             if (name := table.names[place]) and not self._of_a_sensor(name):

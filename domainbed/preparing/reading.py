@@ -98,11 +98,15 @@ class Reader:
             return Survey()
         with self.open(lead) as table:
             may_choose = not (recipe.positions or table.rate or image_path(table, recipe, self.schema, False))
-        also_wanted = self.schema.surveyed.also_wanted
         if isinstance(table, SvmlightTable):
-            also_wanted += {name for other in self._each_table(found.files) for name in other.names}
-        surveyed = survey(self._each_table(found.files), recipe, may_choose)
-        return dataclasses.replace(surveyed, also_wanted=also_wanted)
+            names = {name for other in self._each_table(found.files) for name in other.names}
+            self.schema.surveyed = Survey(also_wanted=list(names))
+        elif may_choose and recipe.keeps_gaps and len(found.files) > 1:
+            headers = {other.source: other.header() for other in self._each_table(found.files)}
+            self.schema.surveyed = Survey(headers=headers)
+        known = self.schema.surveyed
+        surveyed = survey(self._each_table(known.fullest_first(found.files)), recipe, may_choose)
+        return dataclasses.replace(surveyed, also_wanted=known.also_wanted, headers=known.headers)
 
     def read(self, found: Found) -> Iterator[tuple[Path, Examples]]:
         """Batches of examples, none empty, each with the file that it came from."""
@@ -158,7 +162,7 @@ class Reader:
         if "sensor" in found.files[0].fields:
             recordings = list(self._run(files_by_recording(found.files, self.schema, recipe)))
         else:
-            recordings = [{"": file} for file in found.files]
+            recordings = [{"": file} for file in self.schema.surveyed.fullest_first(found.files)]
             if recipe.window and not recipe.sensor:
                 check_file_names(found.files, recipe, self.file_format)
         label_files = LabelFiles(found.root, recipe, self.file_format, self.names, self.predicting)
@@ -330,14 +334,13 @@ class Reader:
         """With the columns hidden that cannot be channels, as they have other uses."""
         for file in files:
             with self.open(file) as table:
-                taken = [*wanted_columns(file, self.recipe, self.file_format).values()]
-                taken += [column for columns in self.recipe.addends().values() for column in columns]
+                taken = wanted_columns(file, self.recipe, self.file_format).values()
                 table.hidden.update(place for name in taken for place in table.places(name))
                 yield table
 
     @contextlib.contextmanager
     def open(self, file: DataFile, position: str = "") -> Iterator[Table]:
-        """With its columns renamed, and those of other positions hidden."""
+        """With its columns renamed, those that it lacks added, and those of other positions hidden."""
         recipe = self.recipe
         wanted = [*wanted_columns(file, recipe, self.file_format).values(), *(self.schema.channels or ())]
         wanted += [*recipe.sensor, *recipe.categories, *sources_of(recipe), *self.schema.surveyed.also_wanted]
@@ -349,6 +352,8 @@ class Reader:
             self.notes.names.update(table.names)
             derive(table, recipe)
             self.notes.names.update(table.names)
+            if absent := [name for name in self.schema.surveyed.columns.values() if not table.places(name)]:
+                table.add_empty(absent)
             if isinstance(table, SignalTable):
                 self._set_rate(table)
             if position and not keep_position(table, position, recipe.positions):

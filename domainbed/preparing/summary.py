@@ -9,7 +9,7 @@ import numpy as np
 from domainbed.datasets.store import Store
 from domainbed.errors import DomainBedError, counted, warn
 from domainbed.preparing.cells import MISSING_MARKS
-from domainbed.preparing.checks import regression
+from domainbed.preparing.checks import columns_of, filled_cells, regression
 from domainbed.preparing.choosing import TEXT
 from domainbed.preparing.names import listing
 from domainbed.preparing.reading import Reader
@@ -134,18 +134,19 @@ def warn_of_classes(reader: Reader, counts: Mapping[str, Counter[str]], subjects
 
 
 def warn_of_gaps(store: Store) -> None:
-    if store.kind != "table" or not (names := store.channel_names):
+    if store.kind != "table" or not store.channel_names:
         return
+    names = columns_of(store)
     filled, size = np.zeros((len(store.sizes), len(names)), int), max(1, _VALUES_AT_ONCE // len(names))
     for env, count in enumerate(store.sizes):
         for start in range(0, count, size):
-            filled[env] += (~np.isnan(store.inputs(env)[start : start + size])).sum(axis=0)
-    if empty := [name for name, count in zip(names, filled.sum(axis=0)) if not count]:
+            filled[env] += filled_cells(store, store.inputs(env)[start : start + size]).sum(axis=0)
+    if empty := {name: None for name, count in zip(names, filled.sum(axis=0)) if not count}:
         raise DomainBedError(f"no row has a value of {listing(empty)}: leave it out with --ignore_columns.")
     lacking = [
-        f"{domain} ({listing((name for name, count in zip(names, counts) if count <= (1 - _NEARLY_ALL) * rows), 6)})"
+        f"{domain} ({listing(rare, 6)})"
         for domain, counts, rows in zip(store.environments, filled, store.sizes)
-        if counts.min() <= (1 - _NEARLY_ALL) * rows
+        if (rare := {name: None for name, count in zip(names, counts) if count <= (1 - _NEARLY_ALL) * rows})
     ]
     if lacking:
         warn(f"some domains lack nearly all values of a channel: {listing(lacking, 6)}.")

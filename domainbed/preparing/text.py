@@ -115,10 +115,10 @@ class TextTable(Table):
                 for batch in filter(len, pyarrow.csv.open_csv(file, reading, parsing, as_text)):
                     *columns, last = batch.columns
                     last = pc.utf8_rtrim(last, f" {layout.line_end}") if layout.line_end else last
-                    yield [*columns, last, *[pa.repeat("", len(batch))] * (len(self.names) - layout.width)]
+                    yield [*columns, last, *[pa.repeat("", len(batch))] * (len(layout.names) - layout.width)]
         except pa.ArrowInvalid as error:
             raise self._explained(error) from None
-        yield [pa.array([], pa.string())] * len(self.names)
+        yield [pa.array([], pa.string())] * len(layout.names)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
@@ -143,7 +143,7 @@ class TextTable(Table):
                 f"{self.source} cannot be read past row {self._next_row}: look for a quote that is "
                 f"never closed ({str(error).splitlines()[0]})."
             )
-        named = len(self.names) - (not self._layout.names[-1])
+        named = len(self._layout.names) - (not self._layout.names[-1])
         return DomainBedError(
             f"{self.source}, row {row.number}: {row.actual_columns} cells where the header has {named}, "
             f"in {row.text[:60]!r}. Mend the row, or pass --bad_rows skip."
@@ -165,7 +165,7 @@ class TextTable(Table):
 
     def _mended(self, text: str) -> list[str]:
         """The cells of a row that lacks its last cell or ends in a spare separator; of a bad row, none."""
-        layout, width = self._layout, len(self.names)
+        layout, width = self._layout, len(self._layout.names)
         text = text.rstrip(f" {layout.line_end}") if layout.line_end else text
         try:
             cells = next(csv.reader([text], delimiter=self.separator))
@@ -224,7 +224,7 @@ class TextTable(Table):
             if b"\n" in characters or b"\r" in characters:
                 for row, cell in zip(block.rows, column.to_pylist()):
                     if any(
-                        line.count(self.separator) >= len(self.names) - 1 for line in cell.splitlines()[1:]
+                        line.count(self.separator) >= len(block.columns) - 1 for line in cell.splitlines()[1:]
                     ):
                         raise self.error(
                             row, place, "a quote opens here and swallows the rows below: close it."

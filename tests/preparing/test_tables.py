@@ -64,6 +64,56 @@ def test_columns_are_judged_by_all_the_files(prepare, refusal, frame, tmp_path):
     assert "never" in refusal(raw, "--channels", "u", "never", name="B")
 
 
+def by_site(folder, frame, **changes):
+    folder.mkdir()
+    for name, rows in frame.groupby("domain"):
+        changes.get(name, lambda same: same)(rows).to_csv(folder / f"{name}.csv", index=False)
+    return folder
+
+
+@pytest.mark.parametrize("site", "ad")
+@pytest.mark.parametrize(
+    ("column", "flags"),
+    [("u", ""), ("u", "--channels w u"), ("ward", ""), ("ward", "--categories ward"), ("Activity", "")],
+)
+def test_a_column_that_a_file_lacks_is_empty_there(prepare, frame, tmp_path, site, column, flags):
+    frame = frame.assign(ward=["x", "y"] * 200, Activity=frame["w"] ** 2)
+    made = prepare(
+        by_site(tmp_path / "raw", frame, **{site: lambda rows: rows.drop(columns=column)}), *flags.split()
+    )
+    frame[column] = frame[column].mask(frame["domain"] == site)
+    expected = pd.get_dummies(frame.iloc[:, 2:], prefix_sep="=")
+    names = ["w", "u"] if "--channels" in flags else [*"uvw", "ward=x", "ward=y", "Activity"]
+    assert made.store.channel_names == names and f"{site} ({column})" in made.err
+    np.testing.assert_array_equal(table(made), expected[names].to_numpy(np.float32))
+
+
+def test_files_that_each_lack_another_column(prepare, frame, tmp_path):
+    def made(columns):
+        lacks = {site: lambda rows, one=one: rows.drop(columns=one) for site, one in zip("abcd", columns)}
+        return table(prepare(by_site(tmp_path / columns, frame, **lacks), name=columns))
+
+    one, other = made("uvww"), made("wvuu")
+    assert list(one) == list(other) and sorted(one) == list("uvw")
+    np.testing.assert_array_equal(one["u"], np.float32(frame["u"].mask(frame["domain"] == "a")))
+
+
+@pytest.mark.parametrize("site", "ad")
+def test_a_column_that_is_spelt_otherwise_is_no_gap(prepare, refusal, frame, tmp_path, site):
+    frame["notes"] = "ok"
+    raw = by_site(
+        tmp_path / "raw", frame, **{site: lambda rows: rows.rename(columns={"u": "you", "notes": "n"})}
+    )
+    assert all(word in refusal(raw) for word in ("--rename", "you", f"{site}.csv"))
+    np.testing.assert_array_equal(table(prepare(raw, "--rename", "you=u")), np.float32(frame[list("uvw")]))
+
+
+def test_a_file_may_not_lack_its_label_nor_a_channel_where_gaps_are_not_kept(refusal, frame, tmp_path):
+    assert "d.csv" in refusal(by_site(tmp_path / "one", frame, d=lambda rows: rows.drop(columns="label")))
+    raw = by_site(tmp_path / "two", frame, d=lambda rows: rows.drop(columns="u"))
+    assert "d.csv" in refusal(raw, "--missing", "drop")
+
+
 def test_text_with_few_values_is_a_category_and_every_gap_is_one_value(prepare, frame):
     frame["smoker"] = ["yes", "no", "", "?", "NA", "unknown", " n/a", "null"] * 50
     frame.loc[7, "smoker"] = "-9"
