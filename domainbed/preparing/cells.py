@@ -186,6 +186,10 @@ def looks_numeric(cell: str) -> bool:
     return _NUMERIC.fullmatch(cell) is not None
 
 
+def is_plain_number(cell: str) -> bool:
+    return looks_numeric(cell) or cell.lower() in _TRUTH
+
+
 def holds_number(cell: str) -> bool:
     """True also for `(1.5)`, `12 kg` and `$3`, which `NumberReader` refuses, so that they are not passed over."""
     return (

@@ -24,6 +24,7 @@ from domainbed.preparing.cells import (
     distinct,
     holds_number,
     is_number_type,
+    is_plain_number,
     looks_numeric,
     without_missing,
 )
@@ -51,6 +52,7 @@ _DATED = f"({DATE}|{TIME_OF_DAY}).*"
 _SAMPLE = 200
 _ENOUGH_TO_JUDGE = 8
 _FEW_VALUES = 50
+_FEW_AMOUNTS = 12  # such as `5 mg` or `65+`; more are a measurement with its unit
 _MOST_CODES = 30
 
 
@@ -92,6 +94,9 @@ class _Doubt:
 
     limit: int
     is_category: bool = False  # for sure, so that only its values are in doubt
+    has_numbers: bool = (
+        False  # in many rows, so that it is a category or a channel, and not text to pass over
+    )
     counts: Counter[str] = field(default_factory=Counter)  # "" is a missing value
     cells: dict[str, str] = field(default_factory=dict)  # where each other value first stands
 
@@ -111,12 +116,18 @@ class _Doubt:
     def reason(self) -> str | None:
         """To leave it out."""
         values = list(self.cells)
-        if self.limit == 1 or not values:
-            return _EMPTY if not values else _CONSTANT if len(self.counts) == 1 else None
+        if not values or len(self.counts) == 1:
+            return _CONSTANT if values else _EMPTY
+        if self.limit == 1:
+            return None
         if are_spelt(pa.array(values), _DATED):
             return A_TIME
-        # Numbers among one common word are a channel, so that the word is reported.
-        return TEXT if 2 * sum(map(holds_number, values)) <= len(values) else None
+        is_number = is_plain_number if self.has_few_values and len(values) <= _FEW_AMOUNTS else holds_number
+        words = [value for value in values if not is_number(value)]
+        if self.has_numbers:  # a word that does not recur is a stray
+            words = [word for word in words if self.has_few_values and self.counts[word] > 1]
+        # Numbers among a few words are a channel, so that the words are reported.
+        return TEXT if 2 * len(words) > len(values) else None
 
     @property
     def has_few_values(self) -> bool:
@@ -174,9 +185,16 @@ def _doubts(table: Table, recipe: Recipe) -> dict[str, _Doubt]:
                 doubts[name] = _Doubt(MAX_CLASSES, is_category=True)
         elif is_table and reason in (TEXT, _EMPTY) and not is_excluded:
             doubts[name] = _Doubt(_FEW_VALUES)
+        elif is_table and reason is None and not is_excluded and _has_words(cells):
+            doubts[name] = _Doubt(_FEW_VALUES, has_numbers=True)
         elif reason is None and not chosen and len(cells.unique()) == 1:
             doubts[name] = _Doubt(1)
     return doubts
+
+
+def _has_words(cells: pa.Array) -> bool:
+    values = without_missing(cells.unique()).drop_null()[:_FEW_VALUES] if cells.type == pa.string() else ()
+    return not all(is_plain_number(str(value)) for value in values)
 
 
 def _channels_of(column: str, cells: dict[str, str], recipe: Recipe) -> list[str]:

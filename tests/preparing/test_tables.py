@@ -134,6 +134,33 @@ def test_a_word_among_numbers_makes_no_category(refusal, frame, words):
     assert "row 2, column dose" in refusal(csv(frame))
 
 
+@pytest.mark.parametrize("values", ["18-24,25-64,65+", "1-10,11-50,51+,0", "0,0,0,0,A,B,AB", "5 mg,10 mg"])
+def test_recurring_values_that_are_mostly_no_numbers_are_a_category(prepare, frame, values):
+    frame["band"] = np.resize(values.split(","), 400)
+    expected = pd.get_dummies(frame[["band"]], prefix_sep="=")
+    found = table(prepare(csv(frame))).iloc[:, 3:]
+    pd.testing.assert_frame_equal(found, expected.astype(float), check_like=True)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [f"{number} kg" for number in range(30)],
+        [f"{number} kg" for number in range(400)],
+        ["unknown", "1"],
+        ["lost", "late", "refused", *"01" * 200],
+        [cell for number in range(200) for cell in (f"remark {number}", "1")],
+    ],
+)
+def test_numbers_with_a_unit_or_stray_words_are_no_category(refusal, frame, cells):
+    assert "row 2, column dose" in refusal(csv(frame.assign(dose=np.resize(cells, 400))))
+
+
+def test_truth_is_one_channel_and_a_constant_amount_none(prepare, frame):
+    made = prepare(csv(frame.assign(smokes=[True, False] * 200, dose="5 mg")))
+    assert made.store.channel_names == [*"uvw", "smokes"]
+
+
 def test_a_code_for_a_gap_in_one_column(prepare, refusal, frame):
     frame.loc[:9, ["u", "w"]] = 0
     found = table(prepare(csv(frame), "--missing_values", "u=0"))
