@@ -185,4 +185,7 @@ def _overridden(stored: Recipe, options: Mapping[str, Any], model_rate: float | 
     added: dict[str, Any] = {
         name: [*getattr(stored, name), *getattr(recipe, name)] for name in _ADDED_TO_STORED if name in given
     }
+    if "label" in given:  # its column has the same codes for a gap under another name
+        marks = [f"{recipe.label}={mark}" for mark in stored.label_marks()]
+        added["missing_values"] = [*added.get("missing_values", stored.missing_values), *marks]
     return dataclasses.replace(recipe, **added)

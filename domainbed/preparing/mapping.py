@@ -5,11 +5,25 @@ import operator
 import pyarrow as pa
 
 from domainbed.preparing.cells import MISSING_MARKS, BadCell, NumberReader, looks_numeric
-from domainbed.preparing.names import BadName, Vocabulary, as_number, listing, lookalike_key, looks_like, tidy
+from domainbed.preparing.names import (
+    NO_NAME,
+    BadName,
+    Vocabulary,
+    as_number,
+    listing,
+    lookalike_key,
+    looks_like,
+    tidy,
+)
 from domainbed.preparing.recipe import MAX_CLASSES, Recipe
 
 _COMPARISONS = {"": operator.eq, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _MOST_SHOWN = 20
+
+
+def _value(name: str) -> str:
+    """Equal for `-9` and `-9.0`."""
+    return lookalike_key(name) if looks_numeric(name) else name
 
 
 class Labels(Vocabulary):
@@ -32,9 +46,24 @@ class Labels(Vocabulary):
                 self._ranges.append((_COMPARISONS[sign], bound, new))
         self._ignored_numbers = set(map(as_number, recipe.ignore_labels))
         self._sources: dict[str, dict[str, None]] = {}
+        self._predicting = predicting
+        marks = set(map(_value, recipe.missing_marks(recipe.label or "label"))) - set(map(_value, self._new))
+        sure = set(map(_value, [*recipe.label_marks(), *recipe.ignore_labels]))
+        # A code for the channels' gaps, such as 0 or -1, may also number a class.
+        self._unsure = marks.intersection(map(_value, map(str, range(-1, MAX_CLASSES)))) - sure
+        self._missing = (marks - self._unsure).union(map(_value, recipe.label_marks()))
 
     def code(self, name: str) -> int:
-        if self._new and (new := self._mapped(old := tidy(name))) != old:
+        if (value := _value(old := tidy(name))) in self._missing:
+            return NO_NAME
+        if value in self._unsure:
+            if not self._predicting:
+                raise BadName(
+                    f"{old} is in --missing_values, and may be a class. If it means no label, add "
+                    f"--ignore_labels={old}. If it is a class, say where it is missing, as in --missing_values "
+                    f"COLUMN={old}, or name it in --map_labels."
+                )
+        elif self._new and (new := self._mapped(old)) != old:
             if len(sources := self._sources.setdefault(new, {})) < _MOST_SHOWN:
                 sources[old] = None
             name = new

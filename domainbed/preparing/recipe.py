@@ -173,6 +173,11 @@ class Recipe:
     def missing_numbers(self, column: str = "") -> list[float]:
         return [number for number in map(as_number, self.missing_marks(column)) if number is not None]
 
+    def label_marks(self) -> list[str]:
+        """Those of `missing_values` that name the label's column."""
+        parts = (word.rpartition("=") for word in self.missing_values)
+        return [mark for where, _, mark in parts if column_key(where) == column_key(self.label or "label")]
+
     def columns_named(self) -> dict[str, str]:
         """The columns that some file must have, each with the flag that names it."""
         of_marks = filter(None, (word.rpartition("=")[0] for word in self.missing_values))

@@ -245,6 +245,31 @@ def test_a_label_whose_mapping_is_in_doubt(refusal, frame, cell, cause):
     assert cause in refusal(text, "--map_labels", "walk=moving", ">5=high", "*=other")
 
 
+@pytest.mark.parametrize(
+    ("cells", "flags", "expected"),
+    [
+        ("0 -9.0 2 -9", "--missing_values=-9 --map_labels 0=well *=ill", "well ill"),
+        ("0 -9 2 1", "--missing_values=-9 --map_labels <1=well >=1=ill", "well ill ill"),
+        ("0 -9 1 1", "--missing_values=-9", "0 1 1"),
+        ("0 9 1 9.0", "--missing_values grade=9 --map_labels 0=well *=ill", "well ill"),
+        ("0 9 1 9.0", "--missing_values 9 --ignore_labels 9 --map_labels 0=well *=ill", "well ill"),
+        ("0 1 0.0 2", "--missing_values 0 --map_labels 0=well *=ill", "well ill well ill"),
+        ("0 1 0 1", "--missing_values u=0", "0 1 0 1"),
+    ],
+)
+def test_a_label_that_is_a_missing_value(prepare, frame, cells, flags, expected):
+    text = csv(frame[:4].drop(columns="label").assign(grade=cells.split()))
+    assert labels(prepare(text, "--label", "grade", *flags.split())) == expected.split()
+
+
+@pytest.mark.parametrize("mapping", [(), ("--map_labels", "1=ill", "*=well")])
+@pytest.mark.parametrize(("cell", "mark"), [("0", "0"), ("-1.0", "-1"), ("0", "*=0")])
+def test_a_missing_value_that_may_be_a_class(refusal, frame, cell, mark, mapping):
+    text = csv(frame[:4].assign(label=["1", cell, "2", "1"]))
+    message = refusal(text, f"--missing_values={mark}", *mapping)
+    assert "row 3, column label" in message and "--missing_values" in message
+
+
 def test_arff_categories_may_be_numbers_or_not_ascii(prepare, refusal, tmp_path):
     head = "% plots\n@relation r\n@attribute domain {a}\n@attribute größe real\n@attribute grade {1,2}\n"
     text = head + "@attribute label {süß,'a & b'}\n@data\na,1.5,1,'a & b'\na,?,2,süß\na,2,?,süß\n"
