@@ -136,6 +136,11 @@ class Stream:
         reader.schema.kind = "windows"
         parser = reader.parser(table, dataclasses.replace(file, frame=None))
         parser.channels(table.first)
+        if recipe.at_events and "label" not in parser.places:
+            raise DomainBedError(
+                f"this model predicts at events, and the samples have no column of markers, {recipe.label or 'label'}: "
+                "add it, or name another with label=."
+            )
         self._predictions.inputs.check()
         self._windower = Windower("the stream", recipe, parser.is_timed, predicting=True)
         self._gate = (

@@ -221,8 +221,11 @@ def first_true(mask: pa.Array) -> int:
 class NumberReader:
     """Reads the numbers of one file, whose decimal mark is settled by the first cells that show it."""
 
-    def __init__(self, decimal: str | None, separator: str, missing: Sequence[float] = ()) -> None:
-        self._missing = missing
+    def __init__(
+        self, decimal: str | None, separator: str, missing: Sequence[float] = (), advice: str = ""
+    ) -> None:
+        """`advice` is what else the caller's command can do with a column that is not numbers."""
+        self._missing, self._advice = missing, advice
         self._decimal = decimal
         self._separator = separator
 
@@ -235,9 +238,7 @@ class NumberReader:
         elif is_number_type(cells.type):
             numbers = cells.cast(pa.float64(), safe=False)
         else:
-            raise BadCell(
-                0, f"values of type {cells.type} are not numbers: leave the column out of --channels."
-            )
+            raise BadCell(0, f"values of type {cells.type} are not numbers.{self._advice}")
         values = declared_missing(numbers.to_numpy(zero_copy_only=False), self._missing)
         if (huge := np.abs(values) > np.finfo(np.float32).max).any():
             place = int(huge.argmax())
@@ -283,10 +284,9 @@ class NumberReader:
             problem = (
                 f" with the decimal mark {decimal!r}. Mend it"
                 if re.search(r"\d", cell)
-                else ". If it stands for a missing value, name it in --missing_values; if the column holds "
-                "categories, name that in --categories; otherwise mend it"
+                else ". If it stands for a missing value, name it in --missing_values; otherwise mend it"
             )
-            advice = "empty the cell, or leave the column out of --channels."
+            advice = f"or empty the cell.{self._advice}"
             raise BadCell(place, f"{cell[:60]!r} is not a number{problem}, {advice}", wrong.to_numpy(False))
         plain = pc.replace_substring(pc.replace_substring_regex(spelt, thousands, ""), ",", ".")
         return plain.cast(pa.float64())

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from domainbed.errors import DomainBedError
+from domainbed.errors import DomainBedError, counted
 from domainbed.preparing.cells import (
     BadCell,
     Block,
@@ -201,6 +201,11 @@ class Channels:
                 values[name[len(category) + 1 :]] = channel
             elif column_key(name) in sums and not (predicting and table.find(name) is not None):
                 self._terms[channel] = [table.require(one, "--sums") for one in sums[column_key(name)]]
+            elif table.rate and len(table.names) < len(names) and table.find(name) is None:
+                raise DomainBedError(
+                    f"{table.source} has {counted(len(table.names), 'channel')} ({listing(table.names)}), and the "
+                    f"{'model' if predicting else 'dataset'} {len(names)} ({listing(names)}): give a file with all."
+                )
             else:
                 advice = f" If one of them is {name}, pass --rename OLD={shlex.quote(name)}."
                 self._terms[channel] = [table.require(spelt.get(name, name), "a channel", advice)]
@@ -235,8 +240,13 @@ class Channels:
         for index, place in enumerate(self.numeric):
             codes = tuple(self._recipe.missing_numbers(self._table.names[place]))
             groups.setdefault((index * apart, codes), []).append(index)
+        advice = (
+            " The model takes this column as numbers, or as true and false."
+            if self._predicting
+            else " If the column holds categories, name it in --categories; to leave it out, in --ignore_columns."
+        )
         return [
-            (NumberReader(self._decimal, self._table.separator, codes), own)
+            (NumberReader(self._decimal, self._table.separator, codes, advice), own)
             for (_, codes), own in groups.items()
         ]
 

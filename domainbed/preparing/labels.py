@@ -90,7 +90,7 @@ class LabelFile:
         instants = filter(None, (*_EVENT_ROWS, *_EVENT_TIMES, recipe.time))
         pairs = [(name, name) for name in instants] if self._of_events else [_BY_ROW, *_BY_TIME]
         wanted = [name for group in (*spellings.values(), *pairs) for name in group]
-        with open_labels(path, wanted, spelling) as table:
+        with open_labels(path, wanted, spelling, self._of_events) as table:
             found = {role: [table.find(name) for name in options] for role, options in spellings.items()}
             places = {role: place for role in found for place in found[role][::-1] if place is not None}
             for role in _KEYS:

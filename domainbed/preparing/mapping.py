@@ -46,6 +46,7 @@ class Labels(Vocabulary):
                 self._ranges.append((_COMPARISONS[sign], bound, new))
         self._ignored_numbers = set(map(as_number, recipe.ignore_labels))
         self._sources: dict[str, dict[str, None]] = {}
+        self.ignored: dict[str, None] = {}  # those that were met, as the files spell them
         self._predicting = predicting
         marks = set(map(_value, recipe.missing_marks(recipe.label or "label"))) - set(map(_value, self._new))
         sure = set(map(_value, [*recipe.label_marks(), *recipe.ignore_labels]))
@@ -67,7 +68,9 @@ class Labels(Vocabulary):
             if len(sources := self._sources.setdefault(new, {})) < _MOST_SHOWN:
                 sources[old] = None
             name = new
-        return super().code(name)
+        if (code := super().code(name)) == NO_NAME and old:
+            self.ignored[old] = None
+        return code
 
     def lines(self) -> list[str]:
         return [f"Label {new}: {listing(sorted(old))}" for new, old in self._sources.items()]
@@ -85,7 +88,7 @@ class Labels(Vocabulary):
             return name
         if self._policy != "keep" and (twin := self._by_look.get(lookalike_key(name))):
             if self._policy == "error":
-                raise looks_like(name, twin)
+                raise looks_like(name, twin, "--map_labels")
             return self._new[twin]
         return self._new.get("*", name)
 

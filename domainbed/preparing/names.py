@@ -8,6 +8,8 @@ from decimal import Decimal
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from domainbed.errors import DomainBedError
+
 NO_NAME = -1
 UNLABELLED_EVENT = -2  # in place of a label's code
 BLANKS = " \t\r\n\0\xa0\u200b\ufeff"
@@ -28,11 +30,14 @@ class BadName(Exception):
     """The caller says where the name stood."""
 
 
-def looks_like(name: str, twin: str) -> BadName:
-    return BadName(
-        f"{name!r} looks like {twin!r}. Pass --lookalikes merge if they are the same, "
-        "or --lookalikes keep if they differ."
-    )
+def looks_like(name: str, twin: str, flag: str = "") -> Exception:
+    """No row is at fault if the `twin` stands in a `flag`."""
+    advice = "--lookalikes merge if they are the same, or --lookalikes keep if they differ."
+    if flag:
+        return DomainBedError(
+            f"{flag} has {twin!r}, and the data {name!r}. Spell them alike, or pass {advice}"
+        )
+    return BadName(f"{name!r} looks like {twin!r}. Pass {advice}")
 
 
 def tidy(name: str) -> str:
@@ -122,7 +127,7 @@ class Vocabulary:
         if twin != name:
             if self._lookalikes == "merge":
                 return self._codes[twin]
-            raise looks_like(name, twin)
+            raise looks_like(name, twin, "--ignore_labels" * (self._codes[twin] == NO_NAME))
         if self._limit and len(self.names) == self._limit[0]:
             raise BadName(f"{name!r} is past the limit of {self._limit[0]:,} {self._limit[1]}")
         self.names.append(name)

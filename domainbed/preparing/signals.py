@@ -123,13 +123,16 @@ def _named(names: Sequence[str | None] | None) -> list[str]:
     return [name or f"signal_{number}" for number, name in enumerate(names or (), 1)]
 
 
-def annotations(path: Path) -> pa.Table:
+def annotations(path: Path, of_events: bool) -> pa.Table:
     """Of an EDF+ file or a WFDB record, with their times in seconds."""
     with _naming_damage(path):
         if path.suffix.lower() in EDF_SUFFIXES:
             with import_extra("pyedflib", "edf").EdfReader(str(path)) as file:
                 starts, durations, labels = file.readAnnotations()
-            return pa.table({"start": starts, "end": starts + durations.clip(0), "label": labels.astype(str)})
+            found = pa.table(
+                {"start": starts, "end": starts + durations.clip(0), "label": labels.astype(str)}
+            )
+            return found if of_events else found.filter(durations > 0)  # `Recording starts` is no interval
         found = import_extra("wfdb", "wfdb").rdann(str(path.absolute().with_suffix("")), path.suffix[1:])
         return pa.table({"time": found.sample / found.fs, "label": pa.array(found.symbol, from_pandas=True)})
 

@@ -179,6 +179,11 @@ def main_cause(reader: Reader) -> str:
         others = f" Others found: {listing(sorted(notes.other_sensors))}." * bool(notes.other_sensors)
         return f"{file} has no rows of the sensor {sensor}: name those to join with --sensors.{others}"
     if recipe.at_events and not events["marked"]:
+        if (ignored := reader.names.labels.ignored) and not events["unused intervals"]:
+            fix = (
+                "give the labels that training had, or none" if reader.predicting else "check --ignore_labels"
+            )
+            return f"Every event's label is ignored ({listing(ignored)}): {fix}, or rename them with --map_labels."
         return "No event was found: name a column of markers with --label, or a file of events with --labels."
     empty = {
         "label": 0 if recipe.at_events else events["empty labels"],

@@ -65,11 +65,14 @@ def open_table(path: Path, wanted: Sequence[str], file_format: FileFormat, recip
 
 
 def open_labels(
-    path: Path, wanted: Sequence[str], file_format: FileFormat
+    path: Path, wanted: Sequence[str], file_format: FileFormat, of_events: bool
 ) -> contextlib.AbstractContextManager[Table]:
-    if is_annotations(path):
-        return contextlib.nullcontext(MemoryTable(path, annotations(path)))
-    return open_table(path, wanted, file_format, Recipe())
+    if not is_annotations(path):
+        return open_table(path, wanted, file_format, Recipe())
+    if not len(found := annotations(path, of_events)):
+        kind = "" if of_events else " with a duration (others are events, for prepare's --before_event)"
+        raise DomainBedError(f"{path} has no annotations{kind}: name another file in --labels.")
+    return contextlib.nullcontext(MemoryTable(path, found))
 
 
 class ParquetTable(Table):

@@ -91,6 +91,11 @@ def test_a_window_comes_with_its_last_sample(model, dropped, options):
 def test_markers(tmp_path):
     model = model_of(tmp_path, "--time time --window 16 --before_event 4 --accept labels")
     assert_streams(model, recording(500), (7,), accept=["labels"])
+    stream = model.stream()
+    with pytest.raises(DomainBedError, match="label"):
+        stream.push(recording(500).drop(columns="label"))
+    with pytest.raises(DomainBedError, match="ended"):
+        stream.push(recording(500))
 
 
 def test_memory_does_not_grow(model):

@@ -75,16 +75,29 @@ def test_an_edf_file_with_two_rates_and_annotations(prepare, raw):
         highlevel.make_signal_header(name, sample_frequency=rate, physical_min=-2, physical_max=2)
         for name, rate in (("EEG", 100), ("Resp", 25))
     ]
-    notes = {"annotations": [[2, 1.99, "wake"], [6, 1.99, "sleep"]]}
+    notes = {"annotations": [[0, -1, "starts"], [2, 1.99, "wake"], [3, 0, "cough"], [6, 1.99, "sleep"]]}
     highlevel.write_edf(
         str(raw / "a.edf"), [fast, slow[::4].copy()], headers, highlevel.make_header() | notes
     )
     flags, both = ("--pattern", "{domain}.edf", "--labels", "{file}.edf"), np.stack([fast, slow], axis=1)
     made = prepare(raw, *flags, "--window", 200)
     np.testing.assert_allclose(windows(made), [both[200:400], both[600:800]], atol=3e-3)
-    assert labels(made) == ["wake", "sleep"]
+    assert labels(made) == ["wake", "sleep"] and "starts" not in made.err and "a.edf" not in made.err
     made = prepare(raw, *flags, "--window", 10, "--before_event", 2, "--channels", "Resp", name="B")
-    np.testing.assert_allclose(windows(made)[..., 0], [slow[192:232:4], slow[592:632:4]], atol=1e-4)
+    np.testing.assert_allclose(
+        windows(made)[..., 0], [slow[at : at + 40 : 4] for at in (192, 292, 592)], atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(("notes", "flags"), [([], ()), ([], ("--before_event", 2)), ([[1, -1, "x"]], ())])
+def test_an_edf_file_that_labels_nothing(refusal, raw, notes, flags):
+    highlevel = pytest.importorskip("pyedflib.highlevel")
+    header = highlevel.make_header() | {"annotations": notes}
+    highlevel.write_edf(
+        str(raw / "a.edf"), [RAMP], [highlevel.make_signal_header("EEG", sample_frequency=100)], header
+    )
+    message = refusal(raw, "--pattern", "{domain}.edf", "--labels", "{file}.edf", "--window", 10, *flags)
+    assert "annotations" in message and "--labels" in message and ("--before_event" in message) != bool(flags)
 
 
 def marked(**marks):

@@ -245,6 +245,11 @@ def test_a_label_whose_mapping_is_in_doubt(refusal, frame, cell, cause):
     assert cause in refusal(text, "--map_labels", "walk=moving", ">5=high", "*=other")
 
 
+@pytest.mark.parametrize("flag", [("--map_labels", "Ill=1"), ("--ignore_labels", "Ill")])
+def test_no_row_is_blamed_for_a_flags_spelling(refusal, frame, flag):
+    assert flag[0] in (message := refusal(csv(frame), *flag)) and "in.csv" not in message
+
+
 @pytest.mark.parametrize(
     ("cells", "flags", "expected"),
     [
