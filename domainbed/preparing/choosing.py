@@ -94,9 +94,7 @@ class _Doubt:
 
     limit: int
     is_category: bool = False  # for sure, so that only its values are in doubt
-    has_numbers: bool = (
-        False  # in many rows, so that it is a category or a channel, and not text to pass over
-    )
+    has_numbers: bool = False  # in many rows, so that it is never passed over as text
     counts: Counter[str] = field(default_factory=Counter)  # "" is a missing value
     cells: dict[str, str] = field(default_factory=dict)  # where each other value first stands
 
@@ -167,9 +165,8 @@ def _doubts(table: Table, recipe: Recipe) -> dict[str, _Doubt]:
     """The columns that may be categories, fill up later, or never vary."""
     doubts, is_table = {}, not recipe.window
     chosen = {place for name in recipe.channels or () for place in table.places(name)}
-    taken = table.hidden.union(
-        *map(table.places, itertools.chain(recipe.categories, *recipe.addends().values()))
-    )
+    named = itertools.chain(recipe.categories, *recipe.addends().values())
+    taken = table.hidden.union(*map(table.places, named))
     for place, (name, cells) in enumerate(zip(table.names, table.first.columns)):
         if (
             place in taken
