@@ -56,6 +56,7 @@ class Table:
     separator = ","
     rate: float | None = None  # of its rows, a second, where the file states it in place of a clock
     nominal: Collection[int] = ()  # the columns that the file declares to be categories
+    added: Sequence[int] = ()  # the columns that only other files have
 
     def __init__(self, source: Path | str, names: Sequence[str]) -> None:
         check_column_count(source, len(names))
@@ -72,6 +73,19 @@ class Table:
         for place, name in enumerate(self.names):
             self._exact.setdefault(name, []).append(place)
             self._loose.setdefault(column_key(name), []).append(place)
+
+    def header(self) -> dict[str, str]:
+        """The names that are not hidden, by their keys."""
+        return {
+            column_key(name): name
+            for place, name in enumerate(self.names)
+            if name and place not in self.hidden
+        }
+
+    def add_empty(self, names: Sequence[str]) -> None:
+        self.added = range(len(self.names), len(self.names) + len(names))
+        self.rename([*self.names, *names])
+        self.edits.append(lambda columns: columns.extend([pa.repeat("", len(columns[0]))] * len(names)))
 
     @functools.cached_property
     def first(self) -> Block:
@@ -172,6 +186,10 @@ def looks_numeric(cell: str) -> bool:
     return _NUMERIC.fullmatch(cell) is not None
 
 
+def is_plain_number(cell: str) -> bool:
+    return looks_numeric(cell) or cell.lower() in _TRUTH
+
+
 def holds_number(cell: str) -> bool:
     """True also for `(1.5)`, `12 kg` and `$3`, which `NumberReader` refuses, so that they are not passed over."""
     return (
@@ -203,8 +221,11 @@ def first_true(mask: pa.Array) -> int:
 class NumberReader:
     """Reads the numbers of one file, whose decimal mark is settled by the first cells that show it."""
 
-    def __init__(self, decimal: str | None, separator: str, missing: Sequence[float] = ()) -> None:
-        self._missing = missing
+    def __init__(
+        self, decimal: str | None, separator: str, missing: Sequence[float] = (), advice: str = ""
+    ) -> None:
+        """`advice` is what else the caller's command can do with a column that is not numbers."""
+        self._missing, self._advice = missing, advice
         self._decimal = decimal
         self._separator = separator
 
@@ -217,9 +238,7 @@ class NumberReader:
         elif is_number_type(cells.type):
             numbers = cells.cast(pa.float64(), safe=False)
         else:
-            raise BadCell(
-                0, f"values of type {cells.type} are not numbers: leave the column out of --channels."
-            )
+            raise BadCell(0, f"values of type {cells.type} are not numbers.{self._advice}")
         values = declared_missing(numbers.to_numpy(zero_copy_only=False), self._missing)
         if (huge := np.abs(values) > np.finfo(np.float32).max).any():
             place = int(huge.argmax())
@@ -265,10 +284,9 @@ class NumberReader:
             problem = (
                 f" with the decimal mark {decimal!r}. Mend it"
                 if re.search(r"\d", cell)
-                else ". If it stands for a missing value, name it in --missing_values; if the column holds "
-                "categories, name that in --categories; otherwise mend it"
+                else ". If it stands for a missing value, name it in --missing_values; otherwise mend it"
             )
-            advice = "empty the cell, or leave the column out of --channels."
+            advice = f"or empty the cell.{self._advice}"
             raise BadCell(place, f"{cell[:60]!r} is not a number{problem}, {advice}", wrong.to_numpy(False))
         plain = pc.replace_substring(pc.replace_substring_regex(spelt, thousands, ""), ",", ".")
         return plain.cast(pa.float64())

@@ -1,11 +1,14 @@
 """Which columns are channels, and which are categories, where no flag says."""
 
 import contextlib
+import functools
 import itertools
 import re
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -21,15 +24,18 @@ from domainbed.preparing.cells import (
     distinct,
     holds_number,
     is_number_type,
+    is_plain_number,
     looks_numeric,
     without_missing,
 )
 from domainbed.preparing.clocks import DATE, TIME_OF_DAY, are_spelt
+from domainbed.preparing.files import DataFile
 from domainbed.preparing.names import (
     FREE_TEXT,
     BadName,
     Vocabulary,
     as_number,
+    column_key,
     is_named,
     is_time_name,
     listing,
@@ -46,6 +52,7 @@ _DATED = f"({DATE}|{TIME_OF_DAY}).*"
 _SAMPLE = 200
 _ENOUGH_TO_JUDGE = 8
 _FEW_VALUES = 50
+_FEW_AMOUNTS = 12  # such as `5 mg` or `65+`; more are a measurement with its unit
 _MOST_CODES = 30
 
 
@@ -56,6 +63,29 @@ class Survey:
     categories: dict[str, list[str]] = field(default_factory=dict)  # the channels of each
     reasons: dict[str, str | None] = field(default_factory=dict)  # to leave it out; None for a channel
     also_wanted: list[str] = field(default_factory=list)  # columns that a sparse file may leave unwritten
+    headers: dict[Path | str, dict[str, str]] = field(default_factory=dict)  # by file, each name by its key
+
+    @functools.cached_property
+    def columns(self) -> dict[str, str]:
+        """Of all the `headers`. A file that lacks one is read as if it were empty there."""
+        return dict(sorted({pair for header in self.headers.values() for pair in header.items()}))
+
+    def fullest_first(self, files: Iterable[DataFile]) -> list[DataFile]:
+        """The first file settles the channels and their order, which must not depend on the files' names."""
+        keys = {path: sorted(header) for path, header in self.headers.items()}
+        return sorted(files, key=lambda file: (-len(own := keys.get(file.path, [])), own))
+
+    def check_spelling(self, table: Table, used: Collection[int]) -> None:
+        """A channel that a file lacks may be there under another name: one that no file has beside it."""
+        for name in (table.names[place] for place in table.added if place in used):
+            own, lacked = self.headers[table.source], column_key(name)
+            having = [path for path, header in self.headers.items() if lacked in header]
+            if unknown := [own[key] for key in own if not any(key in self.headers[path] for path in having)]:
+                raise DomainBedError(
+                    f"{table.source} has {listing(unknown)} and no {name}, and {having[0]} the reverse. If that is "
+                    f"one column under two names, pass --rename OLD={shlex.quote(name)}. If not, add the absent "
+                    "one with empty cells, or leave one out with --ignore_columns."
+                )
 
 
 @dataclass
@@ -64,6 +94,7 @@ class _Doubt:
 
     limit: int
     is_category: bool = False  # for sure, so that only its values are in doubt
+    has_numbers: bool = False  # in many rows, so that it is never passed over as text
     counts: Counter[str] = field(default_factory=Counter)  # "" is a missing value
     cells: dict[str, str] = field(default_factory=dict)  # where each other value first stands
 
@@ -83,12 +114,18 @@ class _Doubt:
     def reason(self) -> str | None:
         """To leave it out."""
         values = list(self.cells)
-        if self.limit == 1 or not values:
-            return _EMPTY if not values else _CONSTANT if len(self.counts) == 1 else None
+        if not values or len(self.counts) == 1:
+            return _CONSTANT if values else _EMPTY
+        if self.limit == 1:
+            return None
         if are_spelt(pa.array(values), _DATED):
             return A_TIME
-        # Numbers among one common word are a channel, so that the word is reported.
-        return TEXT if 2 * sum(map(holds_number, values)) <= len(values) else None
+        is_number = is_plain_number if self.has_few_values and len(values) <= _FEW_AMOUNTS else holds_number
+        words = [value for value in values if not is_number(value)]
+        if self.has_numbers:  # a word that does not recur is a stray
+            words = [word for word in words if self.has_few_values and self.counts[word] > 1]
+        # Numbers among a few words are a channel, so that the words are reported.
+        return TEXT if 2 * len(words) > len(values) else None
 
     @property
     def has_few_values(self) -> bool:
@@ -106,6 +143,8 @@ def survey(tables: Iterable[Table], recipe: Recipe, may_choose: bool) -> Survey:
         for name in recipe.categories:
             table.require(name, "--categories")
         lasting = {name: place for name in doubts if (place := table.find(name)) is not None}
+        # A column that never varies where it is given would otherwise tell only the file.
+        lasting = {name: place for name, place in lasting.items() if place not in table.added}
         for block in table.blocks() if lasting else ():
             for name, place in lasting.items():
                 doubts[name].observe(table, block, place, recipe.missing_numbers(name))
@@ -126,7 +165,8 @@ def _doubts(table: Table, recipe: Recipe) -> dict[str, _Doubt]:
     """The columns that may be categories, fill up later, or never vary."""
     doubts, is_table = {}, not recipe.window
     chosen = {place for name in recipe.channels or () for place in table.places(name)}
-    taken = table.hidden.union(*map(table.places, recipe.categories))
+    named = itertools.chain(recipe.categories, *recipe.addends().values())
+    taken = table.hidden.union(*map(table.places, named))
     for place, (name, cells) in enumerate(zip(table.names, table.first.columns)):
         if (
             place in taken
@@ -142,9 +182,16 @@ def _doubts(table: Table, recipe: Recipe) -> dict[str, _Doubt]:
                 doubts[name] = _Doubt(MAX_CLASSES, is_category=True)
         elif is_table and reason in (TEXT, _EMPTY) and not is_excluded:
             doubts[name] = _Doubt(_FEW_VALUES)
+        elif is_table and reason is None and not is_excluded and _has_words(cells):
+            doubts[name] = _Doubt(_FEW_VALUES, has_numbers=True)
         elif reason is None and not chosen and len(cells.unique()) == 1:
             doubts[name] = _Doubt(1)
     return doubts
+
+
+def _has_words(cells: pa.Array) -> bool:
+    values = without_missing(cells.unique()).drop_null()[:_FEW_VALUES] if cells.type == pa.string() else ()
+    return not all(is_plain_number(str(value)) for value in values)
 
 
 def _channels_of(column: str, cells: dict[str, str], recipe: Recipe) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from domainbed.errors import DomainBedError
+from domainbed.errors import DomainBedError, counted
 from domainbed.preparing.cells import (
     BadCell,
     Block,
@@ -93,6 +93,7 @@ class Schema:
         channels = Channels(
             table, names, spelt, taken, self.categories, self._recipe, self._format, self._predicting
         )
+        self.surveyed.check_spelling(table, channels.columns)
         reason = "not a channel" if self._recipe.channels else "not in the first file"
         for place in sorted(set(range(len(table.names))) - taken - set(channels.columns)):
             if (name := table.names[place]) and not self._of_a_sensor(name):
@@ -200,6 +201,11 @@ class Channels:
                 values[name[len(category) + 1 :]] = channel
             elif column_key(name) in sums and not (predicting and table.find(name) is not None):
                 self._terms[channel] = [table.require(one, "--sums") for one in sums[column_key(name)]]
+            elif table.rate and len(table.names) < len(names) and table.find(name) is None:
+                raise DomainBedError(
+                    f"{table.source} has {counted(len(table.names), 'channel')} ({listing(table.names)}), and the "
+                    f"{'model' if predicting else 'dataset'} {len(names)} ({listing(names)}): give a file with all."
+                )
             else:
                 advice = f" If one of them is {name}, pass --rename OLD={shlex.quote(name)}."
                 self._terms[channel] = [table.require(spelt.get(name, name), "a channel", advice)]
@@ -234,8 +240,13 @@ class Channels:
         for index, place in enumerate(self.numeric):
             codes = tuple(self._recipe.missing_numbers(self._table.names[place]))
             groups.setdefault((index * apart, codes), []).append(index)
+        advice = (
+            " The model takes this column as numbers, or as true and false."
+            if self._predicting
+            else " If the column holds categories, name it in --categories; to leave it out, in --ignore_columns."
+        )
         return [
-            (NumberReader(self._decimal, self._table.separator, codes), own)
+            (NumberReader(self._decimal, self._table.separator, codes, advice), own)
             for (_, codes), own in groups.items()
         ]
 

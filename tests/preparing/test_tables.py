@@ -6,6 +6,7 @@ import pytest
 
 from domainbed.datasets.store import StoreWriter
 from domainbed.errors import DomainBedError
+from domainbed.preparing.checks import check_store
 from domainbed.preparing.groups import deal_subjects
 
 
@@ -63,6 +64,56 @@ def test_columns_are_judged_by_all_the_files(prepare, refusal, frame, tmp_path):
     assert "never" in refusal(raw, "--channels", "u", "never", name="B")
 
 
+def by_site(folder, frame, **changes):
+    folder.mkdir()
+    for name, rows in frame.groupby("domain"):
+        changes.get(name, lambda same: same)(rows).to_csv(folder / f"{name}.csv", index=False)
+    return folder
+
+
+@pytest.mark.parametrize("site", "ad")
+@pytest.mark.parametrize(
+    ("column", "flags"),
+    [("u", ""), ("u", "--channels w u"), ("ward", ""), ("ward", "--categories ward"), ("Activity", "")],
+)
+def test_a_column_that_a_file_lacks_is_empty_there(prepare, frame, tmp_path, site, column, flags):
+    frame = frame.assign(ward=["x", "y"] * 200, Activity=frame["w"] ** 2)
+    made = prepare(
+        by_site(tmp_path / "raw", frame, **{site: lambda rows: rows.drop(columns=column)}), *flags.split()
+    )
+    frame[column] = frame[column].mask(frame["domain"] == site)
+    expected = pd.get_dummies(frame.iloc[:, 2:], prefix_sep="=")
+    names = ["w", "u"] if "--channels" in flags else [*"uvw", "ward=x", "ward=y", "Activity"]
+    assert made.store.channel_names == names and f"{site} ({column})" in made.err
+    np.testing.assert_array_equal(table(made), expected[names].to_numpy(np.float32))
+
+
+def test_files_that_each_lack_another_column(prepare, frame, tmp_path):
+    def made(columns):
+        lacks = {site: lambda rows, one=one: rows.drop(columns=one) for site, one in zip("abcd", columns)}
+        return table(prepare(by_site(tmp_path / columns, frame, **lacks), name=columns))
+
+    one, other = made("uvww"), made("wvuu")
+    assert list(one) == list(other) and sorted(one) == list("uvw")
+    np.testing.assert_array_equal(one["u"], np.float32(frame["u"].mask(frame["domain"] == "a")))
+
+
+@pytest.mark.parametrize("site", "ad")
+def test_a_column_that_is_spelt_otherwise_is_no_gap(prepare, refusal, frame, tmp_path, site):
+    frame["notes"] = "ok"
+    raw = by_site(
+        tmp_path / "raw", frame, **{site: lambda rows: rows.rename(columns={"u": "you", "notes": "n"})}
+    )
+    assert all(word in refusal(raw) for word in ("--rename", "you", f"{site}.csv"))
+    np.testing.assert_array_equal(table(prepare(raw, "--rename", "you=u")), np.float32(frame[list("uvw")]))
+
+
+def test_a_file_may_not_lack_its_label_nor_a_channel_where_gaps_are_not_kept(refusal, frame, tmp_path):
+    assert "d.csv" in refusal(by_site(tmp_path / "one", frame, d=lambda rows: rows.drop(columns="label")))
+    raw = by_site(tmp_path / "two", frame, d=lambda rows: rows.drop(columns="u"))
+    assert "d.csv" in refusal(raw, "--missing", "drop")
+
+
 def test_text_with_few_values_is_a_category_and_every_gap_is_one_value(prepare, frame):
     frame["smoker"] = ["yes", "no", "", "?", "NA", "unknown", " n/a", "null"] * 50
     frame.loc[7, "smoker"] = "-9"
@@ -83,6 +134,33 @@ def test_a_word_among_numbers_makes_no_category(refusal, frame, words):
     assert "row 2, column dose" in refusal(csv(frame))
 
 
+@pytest.mark.parametrize("values", ["18-24,25-64,65+", "1-10,11-50,51+,0", "0,0,0,0,A,B,AB", "5 mg,10 mg"])
+def test_recurring_values_that_are_mostly_no_numbers_are_a_category(prepare, frame, values):
+    frame["band"] = np.resize(values.split(","), 400)
+    expected = pd.get_dummies(frame[["band"]], prefix_sep="=")
+    found = table(prepare(csv(frame))).iloc[:, 3:]
+    pd.testing.assert_frame_equal(found, expected.astype(float), check_like=True)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [f"{number} kg" for number in range(30)],
+        [f"{number} kg" for number in range(400)],
+        ["unknown", "1"],
+        ["lost", "late", "refused", *"01" * 200],
+        [cell for number in range(200) for cell in (f"remark {number}", "1")],
+    ],
+)
+def test_numbers_with_a_unit_or_stray_words_are_no_category(refusal, frame, cells):
+    assert "row 2, column dose" in refusal(csv(frame.assign(dose=np.resize(cells, 400))))
+
+
+def test_truth_is_one_channel_and_a_constant_amount_none(prepare, frame):
+    made = prepare(csv(frame.assign(smokes=[True, False] * 200, dose="5 mg")))
+    assert made.store.channel_names == [*"uvw", "smokes"]
+
+
 def test_a_code_for_a_gap_in_one_column(prepare, refusal, frame):
     frame.loc[:9, ["u", "w"]] = 0
     found = table(prepare(csv(frame), "--missing_values", "u=0"))
@@ -99,6 +177,18 @@ def test_a_copy_of_the_label_is_found_through_its_gaps(prepare, refusal, frame, 
     frame["verdict"] = finer.where(is_ill) if copy is None else copy.mask(draw.random(400) < 0.3)
     assert "--ignore_columns verdict" in refusal(csv(frame))
     assert prepare(csv(frame), "--ignore_columns", "verd*").store.channel_names == list("uvw")
+
+
+@pytest.mark.parametrize("classes", [["ill", "well"], ["ill", "well", "cured"]])
+@pytest.mark.parametrize("values", [np.arange(400) * 7 % 90, ["flu", "cold"] * 200], ids=["number", "text"])
+def test_a_column_that_is_filled_for_one_class_is_a_leak(prepare, refusal, frame, classes, values):
+    frame["label"] = np.random.default_rng(1).choice(classes, 400)
+    frame["after"] = pd.Series(values).where(frame["label"] == "ill")
+    assert "--ignore_columns after," in refusal(csv(frame))
+    with pytest.raises(DomainBedError, match="after"):
+        check_store(prepare(csv(frame), "--accept", "leaks").store)
+    frame["after"] = pd.Series(values).where((frame["label"] == "ill") | (frame.index % 5 == 0))
+    assert len(prepare(csv(frame), name="B").examples) == 400
 
 
 def test_copied_rows_and_other_units_are_found_through_gaps(refusal, frame):
@@ -153,6 +243,36 @@ def test_mapped_labels(prepare, frame, cells, flags, expected):
 def test_a_label_whose_mapping_is_in_doubt(refusal, frame, cell, cause):
     text = csv(frame[:3].assign(label=["walk", "sit", cell]))
     assert cause in refusal(text, "--map_labels", "walk=moving", ">5=high", "*=other")
+
+
+@pytest.mark.parametrize("flag", [("--map_labels", "Ill=1"), ("--ignore_labels", "Ill")])
+def test_no_row_is_blamed_for_a_flags_spelling(refusal, frame, flag):
+    assert flag[0] in (message := refusal(csv(frame), *flag)) and "in.csv" not in message
+
+
+@pytest.mark.parametrize(
+    ("cells", "flags", "expected"),
+    [
+        ("0 -9.0 2 -9", "--missing_values=-9 --map_labels 0=well *=ill", "well ill"),
+        ("0 -9 2 1", "--missing_values=-9 --map_labels <1=well >=1=ill", "well ill ill"),
+        ("0 -9 1 1", "--missing_values=-9", "0 1 1"),
+        ("0 9 1 9.0", "--missing_values grade=9 --map_labels 0=well *=ill", "well ill"),
+        ("0 9 1 9.0", "--missing_values 9 --ignore_labels 9 --map_labels 0=well *=ill", "well ill"),
+        ("0 1 0.0 2", "--missing_values 0 --map_labels 0=well *=ill", "well ill well ill"),
+        ("0 1 0 1", "--missing_values u=0", "0 1 0 1"),
+    ],
+)
+def test_a_label_that_is_a_missing_value(prepare, frame, cells, flags, expected):
+    text = csv(frame[:4].drop(columns="label").assign(grade=cells.split()))
+    assert labels(prepare(text, "--label", "grade", *flags.split())) == expected.split()
+
+
+@pytest.mark.parametrize("mapping", [(), ("--map_labels", "1=ill", "*=well")])
+@pytest.mark.parametrize(("cell", "mark"), [("0", "0"), ("-1.0", "-1"), ("0", "*=0")])
+def test_a_missing_value_that_may_be_a_class(refusal, frame, cell, mark, mapping):
+    text = csv(frame[:4].assign(label=["1", cell, "2", "1"]))
+    message = refusal(text, f"--missing_values={mark}", *mapping)
+    assert "row 3, column label" in message and "--missing_values" in message
 
 
 def test_arff_categories_may_be_numbers_or_not_ascii(prepare, refusal, tmp_path):
