@@ -31,8 +31,12 @@ def _fit(dataset: str, target: int, estimate: bool, flags: list[str]) -> list[Su
 
     run = RunFolder(work / "fit" / f"{dataset}_test_envs_{target}")
     ensemble = summarise(run, f"fit/{dataset}_target{target}")
+    description = read_export(model)[1]
+    # The run's record is of the likeliest class, and the model may answer by a threshold.
+    (accuracy,) = description["fit"]["test_accuracies"].values()
+    ensemble["curves"][f"env{target}_all_acc"] = [round(accuracy, 5)]
     if estimate:
-        ensemble["curves"]["expected_accuracy"] = [round(read_export(model)[1]["expected_accuracy"], 5)]
+        ensemble["curves"]["expected_accuracy"] = [round(description["expected_accuracy"], 5)]
     members = (RunFolder(work / member["folder"]) for member in run.manifest()["ensemble"]["members"])
     summaries = (summarise(member, f"all_examples/{dataset}_target{target}") for member in members)
     return [ensemble, *(each for each in summaries if each["args"]["algorithm"] == "SummaryTrees")]

@@ -57,6 +57,7 @@ def estimate(
         "accuracy": accuracy.mean,
         "baseline": {"class": classes[commonest], "score": guessing},
         "beats_baseline": bool(score.mean > guessing + 1e-9),
+        "may_be_chance": bool(score.interval and score.interval[0] <= guessing),
         "logistic_regression": regression,
         "decision": None if decision is None else decision.tolist(),
         "macro_f1": mean_f1(hits, labels + predictions),

@@ -48,6 +48,7 @@ from domainbed.system.seeds import seed_hash
 
 _VALIDATION_SHARE = 0.2  # of the examples, in the race
 _PROBE_STEPS = 11
+_UNTURNED = {"augment_rotation": 0.0}  # for data that is only measured, and may have no axes to turn
 _MODELS = "fit"  # the sub-folder, and the row of the tables, that holds each fold's ensemble
 _PLAN = "plan.json"
 _PLAN_SHAPE = {"asked": str, "recipes": [str], "networks": range(1, 100), "steps": range(1, 10**9 + 1)}
@@ -275,7 +276,7 @@ class _Finalists:
         self._shares = [1 / len(set(kinds)) / kinds.count(kind) for kind in kinds]
         first = self._models[0]
         config = config_of(first["args"], data_dir=task.data_dir, plugins=task.plugins)
-        self.run_data = RunData(config, first["model_hparams"], device)
+        self.run_data = RunData(config, first["model_hparams"] | _UNTURNED, device)
         task.check_data_unchanged()  # so the data that was just loaded is what the runs trained on
 
     def ensemble(self, temperature: float = 1) -> Saved:

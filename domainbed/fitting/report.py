@@ -36,6 +36,8 @@ def _estimate_lines(found: Mapping[str, Any], metric: str) -> Iterator[str]:
     yield f"Baseline: always answering {baseline['class']} scores {baseline['score']:.1%}{also}"
     if not found["beats_baseline"]:
         yield "This model is NO BETTER than always giving that answer on a new domain: do not rely on it."
+    elif found["may_be_chance"]:
+        yield "The interval reaches down to that constant answer's score, so the model's lead may be chance."
     subjects = found["by_subject"].values()
     yield (
         f"Over {len(subjects)} held-out {_noun(found)}s, accuracy is {min(subjects):.1%} to {max(subjects):.1%}, "

@@ -72,6 +72,7 @@ def test_the_estimate_of_a_few_examples():
     )
     assert (found["accuracy"], found["by_subject"]) == (pytest.approx(4 / 6), {"p": 0.5, "q": 0.5, "r": 1})
     assert found["macro_f1"] == pytest.approx(metrics.f1_score(held_out["label"], predicted, average="macro"))
+    assert found["beats_baseline"] and found["may_be_chance"]  # 50% and 100%, against 50%
     assert found["by_class"]["sit"] == {"examples": 3, "precision": 1, "recall": pytest.approx(1 / 3)}
     assert found["by_class"]["walk"] == {"examples": 2, "precision": 0.5, "recall": 1}
     assert found["confusions"] == [{"true": "sit", "predicted": "walk", "share": 2 / 3}]
