@@ -36,7 +36,7 @@ Fold = tuple[int, ...]  # the environments that its runs hold out
 
 _MOST_FOLDS = 4
 _LEAST_TO_COMPARE = 16  # examples of each domain in a step
-_UNEVEN = 4  # the commonest class's size over the rarest's
+_UNEVEN = 5  # the commonest class's size over the rarest's
 
 
 @dataclass(frozen=True, kw_only=True)

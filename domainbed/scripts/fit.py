@@ -35,7 +35,7 @@ def _parser() -> Parser:
     add(
         "--metric",
         choices=list(METRICS),
-        help="what to choose and report by (accuracy; balanced_accuracy if a class is over 4 times another's size)",
+        help="what to choose and report by (accuracy; balanced_accuracy if a class is over 5 times another's size)",
     )
     add(
         "--recall",
