@@ -97,6 +97,11 @@ def test_the_manuals_tables_are_what_its_commands_print():
         assert table in output
 
 
+def test_the_manuals_table_of_fit_is_what_its_benchmark_prints():
+    printed = subprocess.check_output([sys.executable, "benchmarks/first_try.py"], cwd=REPOSITORY, text=True)
+    assert printed.count("\n") == 11 and printed in (REPOSITORY / "docs/results.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("study", "variants", "means"),
     [
