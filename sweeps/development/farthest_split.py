@@ -5,10 +5,11 @@ on windows' summary statistics. A test environment keeps its random split.
 """
 
 import numpy as np
+import torch
 from sklearn.kernel_approximation import Nystroem
 from sklearn.preprocessing import scale
 
-from domainbed.algorithms.summary_trees import summary_statistics
+from domainbed.algorithms._utils.summaries import summary_statistics
 from domainbed.training import splits
 
 MOST_ROUNDS = 50
@@ -35,7 +36,7 @@ def split_indices(data, env, config):
         return random_split(data, env, config)
     if not found:
         sources = {at: data.dataset[at] for at in range(len(data.environments)) if at not in config.test_envs}
-        rows = np.vstack([summary_statistics(each.inputs.mT.numpy(), ()) for each in sources.values()])
+        rows = np.vstack([summary_statistics(each.inputs.mT, torch.empty(0)) for each in sources.values()])
         points = Nystroem(n_components=256, random_state=config.trial_seed).fit_transform(
             scale(rows.astype(float))
         )

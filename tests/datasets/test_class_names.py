@@ -66,6 +66,7 @@ def test_raw_numbers_are_scored_and_a_model_of_numbered_classes_still_fits(tmp_p
     manifest["dataset"]["class_names"] = manifest["dataset"]["preprocessing"].pop("class_labels")
     (run.path / "run.json").write_text(json.dumps(manifest))
     numbered = predicted()
+    assert numbered.attrs.pop("recalls")["3"] == named.attrs.pop("recalls")["wrist flexion"]
     assert numbered["p_3"].equals(named["p_wrist flexion"]) and numbered.attrs == named.attrs
 
     still = {"hparams": {"lr": 0.0}, "seed": 1, "init_from": run.path}
