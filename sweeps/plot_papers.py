@@ -4,6 +4,7 @@ python sweeps/plot_papers.py ads_convergence
 """
 
 import argparse
+import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -95,7 +96,8 @@ def main() -> None:
     )
     parser.add_argument("study", choices=figures)
     name = parser.parse_args().study
-    if not (study := SWEEPS / f"results/{name}.jsonl").exists():
+    runs = Path(tomllib.loads((SWEEPS / f"{name}.toml").read_text())["output_dir"]).name
+    if not (study := SWEEPS / f"results/{runs}.jsonl").exists():
         parser.error(f"{study} is missing: run `python sweeps/study.py sweeps/{name}.toml` first.")
     with page_style():
         figure = Figure(figsize=(9, 2.6), layout="constrained")

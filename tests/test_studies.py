@@ -105,15 +105,16 @@ def test_the_manuals_table_of_fit_is_what_its_benchmark_prints():
 @pytest.mark.parametrize(
     ("study", "variants", "means"),
     [
-        ("lu_ablation", [""], [82.4, 80.0, 84.5, 83.7]),
-        ("lu_modes", ["w-w", "b-s"], [81.85] * 2),
-        ("lu_alpha", ["baseline", "alpha10"], [81.85]),
+        ("lu_ablation", ["paper"], [83.7, 83.8, 82.7, 83.0]),
+        ("lu_modes", ["w-w", "b-s"], [83.4] * 2),
+        ("lu_alpha", ["baseline", "alpha10"], [83.4]),
     ],
 )
 def test_the_papers_figures_draw_the_tables_means(tmp_path, study, variants, means):
-    runs = read_study(REPOSITORY / "sweeps/results/lu_ablation.jsonl")
+    runs = read_study(REPOSITORY / "sweeps/results/lu_sensors.jsonl")
+    runs = [run for run in runs if "DANN" in run["args"]["algorithm"]]
     runs = [run for run in runs if run["args"]["dataset"] == "DSADS" and not run["args"]["trial_seed"]]
-    copies = (run | {"folder": f"{name}/{run['folder']}".lstrip("/")} for name in variants for run in runs)
+    copies = (run | {"folder": run["folder"].replace("paper", name)} for name in variants for run in runs)
     write_study(tmp_path / "study.jsonl", copies)
     runpy.run_path(REPOSITORY / "sweeps/plot_papers.py")[study](figure := Figure(), tmp_path / "study.jsonl")
     drawn = [line.get_ydata()[0] for line in figure.axes[0].lines if line.get_marker() == "o"]
