@@ -19,6 +19,7 @@ from domainbed.deployment.model import Model
 from domainbed.errors import DomainBedError, import_extra, one_line, warn
 from domainbed.features import backbone_lines
 from domainbed.networks.base import Standardize
+from domainbed.preparing.names import category_of
 from domainbed.system import atomic
 from domainbed.system.outputs import ONNX, check_output
 from domainbed.training.evaluation import evaluation_batch_size, predicts_from_batch
@@ -123,7 +124,7 @@ def _taking_text(serialised: bytes, categories: list[str], channels: list[str]) 
 
     model = onnx.load_from_string(serialised)
     graph, batch = model.graph, model.graph.input[0].type.tensor_type.shape.dim[0]
-    columns = [next((each for each in categories if name.startswith(f"{each}=")), None) for name in channels]
+    columns = [category_of(name, categories) for name in channels]
     order = [place for place, column in enumerate(columns) if column is None]
     inputs = {"inputs": (TensorProto.FLOAT, len(order))} if order else {}
     nodes, parts = [], list(inputs)

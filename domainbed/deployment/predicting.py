@@ -1,5 +1,6 @@
 """The table of predictions: where each example is, its class and the probabilities; its scores; and its CSV."""
 
+import itertools
 import pickle
 import re
 import tempfile
@@ -92,10 +93,8 @@ class Predictions:
         ]
         if scored:
             figures["accuracy"] = _accuracy(scored)
-            figures["recalls"] = {
-                self.classes[label]: _accuracy([each for each in scored if each[0] == label])
-                for label in sorted({each[0] for each in scored})
-            }
+            by_class = itertools.groupby(sorted(scored), key=lambda each: each[0])
+            figures["recalls"] = {self.classes[label]: _accuracy(list(own)) for label, own in by_class}
             figures["macro_f1"] = macro_f1(each[:3] for each in scored)
             figures["scored"] = sum(each[2] for each in scored)
         if self.min_confidence and (sure_ones := [each for each in scored if each[3]]):

@@ -134,8 +134,8 @@ class RunData:
                 found.append(to_probabilities(logits).cpu()[order.argsort()])
         return found
 
-    def publish(self, saved: Saved, folder: Path, algorithm: str, account: dict[str, Any]) -> dict[str, Any]:
-        """Measure the model, and write it as a finished run of `algorithm` with one record, which is returned.
+    def publish(self, saved: Saved, folder: Path, algorithm: str, account: dict[str, Any]) -> None:
+        """Measure the model, and write it as a finished run of `algorithm` with one record.
 
         `account` goes into run.json: the `command` that made it, and its `members`, each with a `folder` and `step`.
         """
@@ -173,7 +173,6 @@ class RunData:
             run.write_versioned(SELECTED, {"methods": methods}, indent=None)
             atomic.write_text(folder / RECORDS, json.dumps(record, sort_keys=True) + "\n")
             atomic.write_text(folder / DONE, "done")
-        return record
 
     @contextlib.contextmanager
     def _running(self, saved: Saved) -> Iterator[tuple[Any, int]]:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from domainbed.datasets.store import Store
 from domainbed.errors import DomainBedError, note
+from domainbed.preparing.names import category_of
 
 _ROWS_OF_A_CLASS = 500  # in each domain, by which its channels are judged
 _NEARLY_ALL = 0.98
@@ -96,7 +97,7 @@ def columns_of(store: Store) -> list[str]:
     """The column of each channel: a category has several channels."""
     names = store.channel_names or map(str, range(store.example_shape[-1]))
     categories = store.preprocessing.get("categories") or ()
-    return [next((one for one in categories if name.startswith(f"{one}=")), name) for name in names]
+    return [category_of(name, categories) or name for name in names]
 
 
 def filled_cells(store: Store, rows: np.ndarray) -> np.ndarray:

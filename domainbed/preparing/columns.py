@@ -23,6 +23,7 @@ from domainbed.preparing.files import DataFile
 from domainbed.preparing.names import (
     BadName,
     Vocabulary,
+    category_of,
     column_key,
     find_name,
     is_time_name,
@@ -196,7 +197,7 @@ class Channels:
         self._terms: dict[int, list[int]] = {}  # by channel, the columns to add
         self._categories: dict[int, dict[str, int]] = {}  # by column, the channel of each value
         for channel, name in enumerate(names):
-            if category := next((one for one in categories if name.startswith(f"{one}=")), None):
+            if category := category_of(name, categories):
                 values = self._categories.setdefault(table.require(category, "a channel"), {})
                 values[name[len(category) + 1 :]] = channel
             elif column_key(name) in sums and not (predicting and table.find(name) is not None):

@@ -57,6 +57,11 @@ def lookalike_key(name: str) -> str:
     return key
 
 
+def category_of(channel: str, categories: Iterable[str]) -> str | None:
+    """The column of which a channel such as `soil=clay` marks one value."""
+    return next((column for column in categories if channel.startswith(f"{column}=")), None)
+
+
 def listing(names: Iterable[str], most: int = 12) -> str:
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
