@@ -17,7 +17,8 @@ from domainbed.hparams.defaults import PAPERS_OPTD
 Json = dict[str, Any]
 
 # What a run used before these hyperparameters existed, where that is not their default.
-FORMER_HPARAMS = PAPERS_OPTD | {"backbone_statistics": "imagenet"}
+FORMER_HPARAMS = PAPERS_OPTD | {"backbone_statistics": "imagenet", "text_head": False}
+FORMER_EMBEDDING = {"joint": False, "resample": 2}
 _ALWAYS_OURS = ("ParetoERM", "ParetoDANN", "ParetoCORAL", "ParetoADS", "ParetoGuided")
 # Record keys, each with the one that its selection method read before it existed. The two never compete.
 FORMER_SCORES = {"hardest_mix_score": "mixup_adv_score"}
@@ -126,7 +127,11 @@ def meant_a_users_class(args: Mapping[str, Any], module: str, lacks_our_hparams:
     """
     name = args["algorithm"]
     is_guided = name.startswith("Pareto") and name not in _ALWAYS_OURS
-    was_open = is_guided or name in (*catalog.PEER_ALGORITHMS, *catalog.CLASSICAL_ALGORITHMS)
+    was_open = is_guided or name in (
+        *catalog.PEER_ALGORITHMS,
+        *catalog.CLASSICAL_ALGORITHMS,
+        catalog.ZERO_SHOT,
+    )
     loaded = {Path(each).stem if each.endswith(".py") else each for each in args.get("plugins") or ()}
     return was_open and (lacks_our_hparams or module in loaded)
 

@@ -18,17 +18,18 @@ from domainbed.formats.model_file import SOURCES, read_model_file, tensors_under
 from domainbed.hparams import HParams
 from domainbed.hparams_registry import default_hparams
 from domainbed.networks import featurizer
-from domainbed.networks.backbones import pretrained_weights_skipped
+from domainbed.networks.backbones import moved_backbone, pretrained_weights_skipped
 
 __all__ = ["read_model_file", "restore_algorithm"]
 
 _SPARE_WEIGHTS = 100_000_000  # for layers that a constructor makes and then drops or replaces
+_BACKBONE_WEIGHTS = 10_000_000_000  # which a model of adapters does not hold
 
 
 def restore_algorithm(saved: Mapping[str, Any]) -> Algorithm:
     """The algorithm that a model file holds, on the CPU and in eval mode.
 
-    Pretrained weights are not fetched, and no plugin is imported on a file's say: load those first.
+    Only adapters fetch their pretrained backbone. No plugin is imported on a file's say: load those first.
     """
     if saved.get("original"):
         return _restored_adapted(saved)
@@ -49,6 +50,18 @@ def restore_algorithm(saved: Mapping[str, Any]) -> Algorithm:
     algorithm.cpu()
     algorithm.eval()  # not chained: some subclasses' `train` returns nothing
     return algorithm
+
+
+def with_backbone_at(saved: Mapping[str, Any], place: str) -> dict[str, Any]:
+    """`saved`, for a model of adapters whose backbone's file, folder or name is now `place`."""
+    moved, hparams = dict(saved), saved["model_hparams"]
+    if hparams.get("lora_rank"):
+        moved["model_hparams"] = hparams | moved_backbone(hparams, place)
+    if saved.get("members"):
+        moved["members"] = [with_backbone_at(member, place) for member in saved["members"]]
+    if saved.get("original"):
+        moved["original"] = with_backbone_at(saved["original"], place)
+    return moved
 
 
 def restore_sources(saved: Mapping[str, Any], path: str = SOURCES) -> Sources | None:
@@ -83,7 +96,8 @@ def _restored_ensemble(saved: Mapping[str, Any]) -> Any:
 def _built(cls: Any, saved: Mapping[str, Any], **hparams: Any) -> Algorithm:
     """The untrained algorithm. Sizes that the file's own weights do not bear out stop it early."""
     tensors = [value for value in saved["model_dict"].values() if isinstance(value, Tensor)]
-    room = 2 * sum(map(torch.numel, tensors)) + _SPARE_WEIGHTS
+    spare = _BACKBONE_WEIGHTS if saved["model_hparams"].get("lora_rank") else _SPARE_WEIGHTS
+    room = 2 * sum(map(torch.numel, tensors)) + spare
 
     def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         nonlocal room

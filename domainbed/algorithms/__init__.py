@@ -53,6 +53,7 @@ from domainbed.algorithms.transfer import Transfer
 from domainbed.algorithms.trm import TRM
 from domainbed.algorithms.urm import URM
 from domainbed.algorithms.vrex import VREx
+from domainbed.algorithms.zero_shot import ZeroShot as ZeroShot
 
 __all__ = [
     "ADRMX",

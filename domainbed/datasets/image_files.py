@@ -18,6 +18,7 @@ from domainbed.formats.pixels import MEAN, STD
 from domainbed.system.devices import to_device
 from domainbed.system.image_folders import File
 
+_BILINEAR = Image.Resampling.BILINEAR
 _SCALE = 1 / (255 * torch.tensor(STD).view(3, 1, 1))
 _SHIFT = -(torch.tensor(MEAN) / torch.tensor(STD)).view(3, 1, 1)
 
@@ -42,12 +43,14 @@ def inspect_image(path: File, as_shown: bool = False) -> ImageFacts:
     return facts
 
 
-def decode(path: File, size: int | None = None, as_shown: bool = False) -> np.ndarray:
+def decode(
+    path: File, size: int | None = None, as_shown: bool = False, resample: int = _BILINEAR
+) -> np.ndarray:
     """The RGB pixels as (height, width, 3) uint8, or if `size` is given, resized and as (3, size, size)."""
     image = open_rgb(path, as_shown)
     if size is None:
         return np.array(image)
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR)).transpose(2, 0, 1).copy()
+    return np.asarray(image.resize((size, size), resample)).transpose(2, 0, 1).copy()
 
 
 def open_rgb(path: File, as_shown: bool = False) -> Image.Image:
@@ -55,9 +58,11 @@ def open_rgb(path: File, as_shown: bool = False) -> Image.Image:
         return (shown(image) if as_shown else image).convert("RGB")
 
 
-def read_image(path: File, image_size: int = 224, as_shown: bool = False) -> Tensor:
+def read_image(
+    path: File, image_size: int = 224, as_shown: bool = False, resample: int = _BILINEAR
+) -> Tensor:
     """The un-augmented input that an image dataset makes of a file: float32, (3, size, size)."""
-    return normalize_(torch.from_numpy(decode(path, image_size, as_shown)).float())
+    return normalize_(torch.from_numpy(decode(path, image_size, as_shown, resample)).float())
 
 
 def normalize_(pixels: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from domainbed.datasets.recipes import class_names
 from domainbed.datasets.store import Store, is_store
 from domainbed.errors import DomainBedError
 from domainbed.hparams import HParams
+from domainbed.hparams.defaults import TEXT_FEATURES
 from domainbed.system.image_folders import images_fingerprint
 
 
@@ -44,6 +45,8 @@ class PreparedDataset(MultipleDomainDataset, register=False):
         if self.class_names != store.class_names:  # what raw files call the classes
             self.preprocessing = {**store.preprocessing, "class_labels": store.class_names}
         self.data_fingerprint = store.fingerprint
+        if (head := store.text_head()) is not None:
+            self.text_head = torch.from_numpy(head)
         self.example_subjects = _subjects(store)
 
     def _store_name(self, hparams: HParams) -> str:
@@ -84,7 +87,7 @@ def prepared_class(folder: Path) -> type[MultipleDomainDataset]:
         "FOLDER": folder.name,
         "ENVIRONMENTS": store.environments,
         "FAMILY": _family(store),
-        "HPARAMS": store.hparams,
+        "HPARAMS": store.hparams | (TEXT_FEATURES if store.preprocessing.get("class_texts") else {}),
     }
     return type(folder.name, (parent,), attributes, register=False)
 

@@ -6,7 +6,8 @@ A table's inputs, and no other kind's, hold NaN where a number is missing.
 Where environments are groups of subjects, `STEM.subjects` (int64) numbers each example's subject.
 `STEM.weights` (float32), if `preprocessing` says `weighted`, has how much each example counts in training.
 Frozen features may have `STEM.views` (float32): for each example, those of its augmented copies; and
-`STEM.files`, the images that they came from.
+`STEM.files`, the images that they came from. If `preprocessing` has `class_texts`, `classes.head` (float32)
+has their embeddings, scaled so that their products with the features are logits.
 """
 
 import hashlib
@@ -33,7 +34,9 @@ DESCRIPTION = "dataset.json"
 KINDS = ("windows", "table", "arrays", "images", "features")
 _FLOAT, _INTEGER = np.dtype("<f4"), np.dtype("<i8")
 _CHUNK = 1 << 20
-_OWN_FILES = re.compile(r"dataset\.json|part\d+\.(inputs|files|labels|recordings|subjects|views|weights)")
+_OWN_FILES = re.compile(
+    r"dataset\.json|classes\.head|part\d+\.(inputs|files|labels|recordings|subjects|views|weights)"
+)
 
 
 def is_store(folder: str | os.PathLike[str]) -> bool:
@@ -98,6 +101,11 @@ class Store:
     def weights(self, environment: int) -> np.ndarray | None:
         return self._map(environment, "weights", _FLOAT) if self.preprocessing.get("weighted") else None
 
+    def text_head(self) -> np.ndarray | None:
+        """(class, feature)."""
+        shape = (len(self.class_names), *self.example_shape)
+        return self._mapped("classes.head", _FLOAT, shape) if self.preprocessing.get("class_texts") else None
+
     def labels(self, environment: int) -> np.ndarray:
         return self._map(environment, "labels", _INTEGER)
 
@@ -113,8 +121,10 @@ class Store:
         return [json.loads(line) for line in lines]
 
     def _map(self, environment: int, part: str, dtype: np.dtype, example: Sequence[int] = ()) -> np.ndarray:
-        path = self.folder / f"{self.stems[environment]}.{part}"
-        shape = (self.sizes[environment], *example)
+        return self._mapped(f"{self.stems[environment]}.{part}", dtype, (self.sizes[environment], *example))
+
+    def _mapped(self, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        path = self.folder / name
         if not path.is_file() or path.stat().st_size != np.prod(shape) * dtype.itemsize:
             raise DomainBedError(
                 f"{path} is missing or cut short: delete {self.folder} and prepare it again."
@@ -190,6 +200,10 @@ class StoreWriter:
         if numbers := [self._subjects.setdefault(name, len(self._subjects)) for name in subjects]:
             self._append(stem, "subjects", np.array(numbers, _INTEGER))
         self.counts.setdefault(environment, Counter()).update(names)
+
+    def add_text_head(self, weights: Any) -> None:
+        """In the order of the `class_names` that `finish` will be given."""
+        self._append("classes", "head", _finite(weights, "the head from text"))
 
     def finish(
         self,
@@ -268,6 +282,8 @@ class StoreWriter:
             optional = [part for part in ("views", "weights") if (stem, part) in self._digests]
             for part in ("inputs", "labels", "recordings", *optional):
                 whole.update(self._digest(stem, part).digest())
+        if ("classes", "head") in self._digests:
+            whole.update(self._digest("classes", "head").digest())
         if body_units:
             whole.update(json.dumps(body_units).encode())
         return whole.hexdigest()

@@ -12,6 +12,7 @@ from domainbed.datasets.image_files import image_preprocessing
 from domainbed.deployment.adapting import measure_sources
 from domainbed.deployment.model import Model
 from domainbed.errors import DomainBedError, note, one_line, warn
+from domainbed.features import backbone_name
 from domainbed.formats.model_file import read_model_file
 from domainbed.hparams.resolving import resolve_hparams
 from domainbed.model_selection import IIDAutoLRAccuracySelectionMethod
@@ -67,7 +68,10 @@ def describe(
         facts = _facts_from_dataset(saved, data_dir or args.get("data_dir"))
     classes = facts.get("class_names") or range(max(2, saved["model_num_classes"]))
     step = choice.step if choice else saved.get("model_step")
+    hparams = [each["model_hparams"] for each in saved.get("members") or [saved]]
+    adapted = [backbone_name(each) for each in hparams if each.get("lora_rank")]
     return {
+        **({"adapted_backbone": " and ".join(dict.fromkeys(adapted))} if adapted else {}),
         "version": __version__,
         "dataset": args["dataset"],
         "simulated": facts.get("simulated", False),

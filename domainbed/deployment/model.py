@@ -22,10 +22,10 @@ from domainbed.deployment.predicting import Predictions, table_of
 from domainbed.deployment.segments import SMOOTHING, Segmenter
 from domainbed.deployment.streaming import Stream
 from domainbed.errors import DomainBedError
-from domainbed.features import stored_embedding
+from domainbed.features import needing_backbone, stored_embedding
 from domainbed.features.embedder import Embedder, embedder_again
 from domainbed.formats.model_file import SOURCES, read_export, write_export
-from domainbed.model_files import restore_algorithm
+from domainbed.model_files import restore_algorithm, with_backbone_at
 from domainbed.model_selection import IIDAutoLRAccuracySelectionMethod
 from domainbed.plugins import load_plugins
 from domainbed.preparing.names import find_name
@@ -61,7 +61,7 @@ def load(
 ) -> "Model":
     """Open what `domainbed export` wrote. The file imports nothing: name a plugin's file in `plugins`.
 
-    A model of frozen features finds its backbone as `prepare` did, unless `backbone` says where it is now.
+    A model of frozen features or adapters finds its backbone as before, unless `backbone` says where it is now.
     """
     saved, description = read_export(Path(path))
     load_plugins([plugins] if isinstance(plugins, str | os.PathLike) else plugins)
@@ -87,7 +87,11 @@ class Model:
         self.class_names: list[str] = description["class_names"]
         self.channel_names: list[str] | None = description["channel_names"]
         self.input_shape: tuple[int, ...] = tuple(description["input_shape"])
-        self.algorithm = restore_algorithm(saved)
+        adapted = description.get("adapted_backbone")
+        if adapted and backbone:
+            saved = with_backbone_at(saved, os.fspath(backbone))
+        with needing_backbone(adapted) if adapted else contextlib.nullcontext():
+            self.algorithm = restore_algorithm(saved)
         self.algorithm.to(device)
         self.device, self._args, self._hparams = device, saved["args"], saved["model_hparams"]
         self.batch_size = evaluation_batch_size(self.algorithm, self.input_shape, device)
@@ -100,9 +104,9 @@ class Model:
         self.decision: list[float] | None = description.get("decision")  # see `results.metrics`
         self._embedding = stored_embedding(description)
         self._backbone_moved_to = os.fspath(backbone) if backbone else None
-        if backbone and not self._embedding:
+        if backbone and not (self._embedding or adapted):
             raise DomainBedError(
-                "--backbone is for models of frozen features, and this one holds all its weights."
+                "--backbone is for models of frozen features or adapters, and this one holds all its weights."
             )
 
     def predict(self, source: Source | np.ndarray | Tensor, **options: Any) -> pd.DataFrame:

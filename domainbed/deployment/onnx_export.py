@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from domainbed.algorithms._utils.ensemble import to_probabilities
 from domainbed.deployment.model import Model
 from domainbed.errors import DomainBedError, import_extra, one_line, warn
-from domainbed.features import backbone_lines
+from domainbed.features import stored_embedding
 from domainbed.networks.base import Standardize
 from domainbed.preparing.names import category_of
 from domainbed.system import atomic
@@ -77,7 +77,7 @@ def write_onnx(path: Path, model: Model) -> str:
             warn(
                 f"{description['algorithm']} depends on its batch, so {path} takes exactly {sizes[0]} examples."
             )
-        if backbone_lines(description):
+        if stored_embedding(description):
             warn(f"{path} holds no backbone: it takes features, not images.")
         return f"Wrote {path}; onnxruntime's logits are within {difference:.1g} of torch's"
     raise DomainBedError(

@@ -3,17 +3,25 @@
 This is the record of how, which travels with the features and their models. `embedder` does the work.
 """
 
-import dataclasses
-import math
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from domainbed import migrations
 from domainbed.errors import DomainBedError
 from domainbed.runs.folder import check_shape
 
 PRECISIONS = ("fp32", "bf16")
-_SHAPE = {"backbone": str, "backbone_weights": str, "image_size": int, "precision": str, "signature": [float]}
+_SHAPE = {
+    "backbone": str,
+    "backbone_weights": str,
+    "image_size": int,
+    "precision": str,
+    "signature": [float],
+    "joint": bool,
+    "resample": range(6),
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +30,9 @@ class Embedding:
     backbone_weights: str = ""  # a file, or empty for the published weights
     image_size: int = 224
     precision: str = "fp32"
-    # The first features of a test pattern. Unlike a hash of the weights, they outlast a library's renamings.
-    signature: Sequence[float] = ()
+    signature: Sequence[float] = ()  # see `networks.backbones`
+    joint: bool = False  # whether these are the unit vectors that the backbone compares with text
+    resample: int = 2  # Pillow's filter for resizing: bilinear, or a joint backbone's own
 
     def __post_init__(self) -> None:
         if not 8 <= self.image_size <= 4096:
@@ -34,12 +43,23 @@ class Embedding:
             raise DomainBedError("frozen features need trained weights: --backbone_weights cannot be none.")
 
     def __str__(self) -> str:
-        return self.backbone + f" with the weights {self.backbone_weights}" * bool(self.backbone_weights)
+        return backbone_name(vars(self))
 
-    def has_signature(self, other: Sequence[float]) -> bool:
-        """Up to the rounding of another machine."""
-        own = self.signature
-        return len(own) == len(other) and math.dist(own, other) <= 1e-3 * math.hypot(*own)
+
+def backbone_name(settings: Mapping[str, Any]) -> str:
+    weights = settings.get("backbone_weights")
+    return (settings.get("backbone") or "DINOv2") + f" with the weights {weights}" * bool(weights)
+
+
+@contextlib.contextmanager
+def needing_backbone(name: str) -> Iterator[None]:
+    """For loading the backbone of an exported model."""
+    try:
+        yield
+    except DomainBedError as error:
+        cause = str(error).partition(". ")[0].rstrip(".")  # the rest advises on training
+        advice = "Say where that is with --backbone, or `backbone=` of `load`."
+        raise DomainBedError(f"{cause}. This model needs the backbone {name}. {advice}") from error
 
 
 def stored_embedding(description: Mapping[str, Any]) -> Embedding | None:
@@ -47,7 +67,7 @@ def stored_embedding(description: Mapping[str, Any]) -> Embedding | None:
     preprocessing = description["preprocessing"]
     if preprocessing["kind"] != "features":
         return None
-    fields = {field.name: preprocessing.get(field.name) for field in dataclasses.fields(Embedding)}
+    fields = {name: (migrations.FORMER_EMBEDDING | preprocessing).get(name) for name in _SHAPE}
     try:
         check_shape(fields, _SHAPE)
         return Embedding(**fields)
@@ -59,5 +79,5 @@ def stored_embedding(description: Mapping[str, Any]) -> Embedding | None:
 
 def backbone_lines(description: Mapping[str, Any]) -> list[str]:
     """What a command tells of an exported model's backbone."""
-    embedding = stored_embedding(description)
-    return [f"To read images, the model needs the backbone {embedding}"] if embedding else []
+    backbone = stored_embedding(description) or description.get("adapted_backbone")
+    return [f"To read images, the model needs the backbone {backbone}"] if backbone else []

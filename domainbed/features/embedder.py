@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from domainbed import catalog, datasets
+from domainbed import catalog, datasets, migrations
 from domainbed.datasets import cache
 from domainbed.datasets.environment import Environment
 from domainbed.datasets.image_files import File, read_image
@@ -25,10 +25,20 @@ from domainbed.datasets.prepared import prepared_class, prepared_names
 from domainbed.datasets.progress import progress
 from domainbed.datasets.store import Store, StoreWriter, is_store
 from domainbed.errors import DomainBedError, counted, note, one_line, suggestion
-from domainbed.features import Embedding
+from domainbed.features import Embedding, needing_backbone
 from domainbed.formats.model_file import is_export, read_export, read_model_file
-from domainbed.networks import hugging_face
-from domainbed.networks.backbones import build_backbone, choose_backbone, is_weights_file, to_own_statistics
+from domainbed.hparams.defaults import PROMPT
+from domainbed.networks.backbones import (
+    build_backbone,
+    choose_backbone,
+    located_backbone,
+    moved_backbone,
+    same_signature,
+    signature_of,
+    signature_pattern,
+    to_own_statistics,
+)
+from domainbed.networks.class_texts import check_prompts, class_texts, text_head
 from domainbed.preparing import summary
 from domainbed.preparing.checks import check_store
 from domainbed.preparing.writing import check_destination, prepare
@@ -43,7 +53,6 @@ from domainbed.training.numerics import step_precision, torch_settings
 # Images that are held at once. Augmented views depend on it, so it is the same on every device.
 CHUNK = 64
 CPU_BATCH = 8  # with more, a CPU's activations outgrow its cache
-_SIGNATURE_LENGTH = 16
 _MOST_VIEWS = 100
 _FEATURES = "features"
 _MOST_READERS = 8
@@ -55,39 +64,41 @@ class Embedder:
     """Maps an image dataset's inputs to features. `embedding` is the one asked for, with its signature."""
 
     def __init__(self, asked: Embedding, device: torch.device) -> None:
-        chosen, size = choose_backbone(dataclasses.asdict(asked), default=""), asked.image_size
+        chosen, size = choose_backbone(vars(asked) | {"text_head": asked.joint}, default=""), asked.image_size
         with separate_streams(0):
             model = build_backbone(chosen, 3, (size, size))
         self.device = device
         self.network = nn.Sequential(to_own_statistics(model, 3) or nn.Identity(), model).eval().to(device)
         self.network.to(memory_format=torch.channels_last)
-        pattern = (torch.arange(3 * size * size) % 251 / 64 - 2).view(1, 3, size, size)
         try:
-            (features,) = self._features(pattern, "fp32")
+            features = self._features(signature_pattern((3, size, size)), "fp32")
         except (RuntimeError, AssertionError, ValueError) as error:
             raise DomainBedError(
                 f"{chosen.name} cannot take images of {size}×{size} ({one_line(error)}): change --image_size."
             ) from error
         if not features.isfinite().all():
             raise DomainBedError(f"{asked} gives features that are not numbers: its weights are damaged.")
-        self.width = len(features)
-        self.embedding = dataclasses.replace(
-            asked,
-            backbone=_from_anywhere(chosen.name),
-            backbone_weights=os.path.abspath(chosen.file) if chosen.file else "",
-            signature=features[:_SIGNATURE_LENGTH].tolist(),
-        )
+        self.width, joint = features.shape[1], getattr(model, "joint", False)
+        place = located_backbone({"backbone": chosen.name, "backbone_weights": str(chosen.file or "")})
+        self.embedding = Embedding(
+            place["backbone"], place["backbone_weights"], size, asked.precision, signature_of(features), joint,
+            model.resample if joint else asked.resample,
+        )  # fmt: skip
+        for layer in model.modules() if asked.precision == "bf16" else ():
+            if type(layer) is nn.Linear:  # or autocast would convert it for every batch
+                layer.to(torch.bfloat16)
 
     def __call__(self, images: Tensor) -> Tensor:
         """Float32 features, on the CPU."""
         return self._features(images, self.embedding.precision)
 
     def of_files(self, paths: Sequence[File], as_shown: bool = False) -> Tensor:
-        size = self.embedding.image_size
-        chunks = (paths[start : start + CHUNK] for start in range(0, len(paths), CHUNK))
-        return torch.cat(
-            [self(torch.stack([read_image(path, size, as_shown) for path in chunk])) for chunk in chunks]
-        )
+        starts = range(0, len(paths), CHUNK)
+        return torch.cat([self(self.read(paths[start : start + CHUNK], as_shown)) for start in starts])
+
+    def read(self, paths: Sequence[File], as_shown: bool) -> Tensor:
+        size, resample = self.embedding.image_size, self.embedding.resample
+        return torch.stack([read_image(path, size, as_shown, resample) for path in paths])
 
     def _features(self, images: Tensor, precision: str) -> Tensor:
         device = self.device
@@ -100,29 +111,12 @@ class Embedder:
 
 def embedder_again(stored: Embedding, device: torch.device, moved_to: str | None) -> Embedder:
     """The backbone that made a model's features, and no other. `moved_to` is its file, folder or name now."""
-    asked = stored
-    if moved_to and is_weights_file(moved_to):
-        asked = dataclasses.replace(stored, backbone_weights=moved_to)
-    elif moved_to:
-        asked = dataclasses.replace(stored, backbone=moved_to, backbone_weights="")
-    advice = "Say where that is with --backbone, or `backbone=` of `load`."
-    try:
+    asked = Embedding(**vars(stored) | moved_backbone(vars(stored), moved_to)) if moved_to else stored
+    with needing_backbone(str(stored)):
         embedder = Embedder(asked, device)
-    except DomainBedError as error:
-        cause = str(error).partition(". ")[0].rstrip(".")  # the rest advises on training
-        raise DomainBedError(f"{cause}. This model needs the backbone {stored}. {advice}") from error
-    if not stored.has_signature(embedder.embedding.signature):
-        raise DomainBedError(
-            f"{asked} gives other features than the backbone that this model was trained on, {stored}. {advice}"
-        )
+        if not same_signature(stored.signature, embedder.embedding.signature):
+            raise DomainBedError(f"{asked} gives other features than those that this model was trained on.")
     return embedder
-
-
-def _from_anywhere(name: str) -> str:
-    """A model in a folder is found again from another working directory."""
-    prefix, colon, folder = name.partition(":")
-    is_local = prefix + colon in (hugging_face.PREFIX, "local-dir:") and os.path.isdir(folder)
-    return f"{prefix}:{os.path.abspath(folder)}" if is_local else name
 
 
 class UnfinishedFeatures:
@@ -136,24 +130,32 @@ class UnfinishedFeatures:
         self._embedder, self._views = embedder, views
         self._image_bytes = 4 * (1 + views) * embedder.width
 
-    def begin(self, images_fingerprint: str | None, overwrite: bool) -> None:
-        """Keep what is there if the same job made it. Another job's is dropped only with `overwrite`."""
-        embedding = self._embedder.embedding
+    def begin(self, images_fingerprint: str | None, overwrite: bool, replaced: Store | None) -> None:
+        """Keep what is there if the same job made it. Another job's is dropped only with `overwrite`.
+
+        So are the features of the store that is being `replaced`, which makes new texts quick to try.
+        """
         self._file.parent.mkdir(exist_ok=True)
         self._file.touch()
-        job = {"images": images_fingerprint, "views": self._views, **dataclasses.asdict(embedding)}
+        job = {"images": images_fingerprint, "views": self._views, **vars(self._embedder.embedding)}
         if self._job.exists():
-            begun = json.loads(self._job.read_text())
-            changed = [name for name in job if name != "signature" and begun[name] != job[name]]
-            if not changed and embedding.has_signature(begun["signature"]):
+            if not (changed := _difference(job, json.loads(self._job.read_text()))):
                 return
             if not overwrite:
                 raise DomainBedError(
-                    f"an interrupted command began this dataset, and differed in its {(changed or ['weights'])[0]}: "
+                    f"an interrupted command began this dataset, and differed in its {changed}: "
                     "repeat that command to finish it, or pass --overwrite to start again."
                 )
         os.truncate(self._file, 0)
         atomic.write_json(self._job, job)
+        if replaced and not _difference(job, replaced.preprocessing):
+            with (
+                contextlib.suppress(DomainBedError),
+                open(self._file, "ab") as file,
+            ):  # a damaged part is redone
+                for env in range(len(replaced.environments)):
+                    plain, views = replaced.inputs(env)[:, None], replaced.views(env)
+                    (plain if views is None else np.concatenate([plain, views], axis=1)).tofile(file)
 
     def complete(self, environments: Sequence[Environment]) -> None:
         chunks = _chunks(environments)
@@ -178,7 +180,7 @@ class UnfinishedFeatures:
     ) -> Generator[int, None, None]:
         """Each image's index, once its features are on disk."""
         loads = (
-            functools.partial(environments[env].load, indices, seed)
+            functools.partial(self._load, environments[env], indices, seed)
             for env, indices in chunks
             for seed in self._seeds(env, indices)
         )
@@ -186,20 +188,35 @@ class UnfinishedFeatures:
         with ThreadPoolExecutor(readers) as pool, open(self._file, "ab") as file:
             loaded = _ahead(pool, loads, readers)
             for env, indices in chunks:
-                features = [
-                    self._embedder(
-                        environments[env].finish(to_device(next(loaded), self._embedder.device), seed)
+                features = []
+                for seed in self._seeds(env, indices):
+                    batch = to_device(next(loaded), self._embedder.device)
+                    features.append(
+                        self._embedder(batch if seed is None else environments[env].finish(batch, seed))
                     )
-                    for seed in self._seeds(env, indices)
-                ]
                 file.write(torch.stack(features, dim=1).numpy().astype("<f4").data)
                 file.flush()
                 os.fsync(file.fileno())
                 yield from indices.tolist()
 
+    def _load(self, environment: Any, indices: Tensor, seed: int | None) -> Tensor:
+        """Images that are not augmented are read as `predict` will read them."""
+        if seed is not None:
+            return environment.load(indices, seed)
+        return self._embedder.read(
+            [environment.samples[row][0] for row in indices], environment.images.as_shown
+        )
+
     def _seeds(self, env: int, indices: Tensor) -> list[int | None]:
         """None for the images as they are, then one for each view."""
         return [None, *(seed_hash("view", view, env, int(indices[0])) for view in range(self._views))]
+
+
+def _difference(job: Mapping[str, Any], other: Mapping[str, Any]) -> str | None:
+    """The first thing in which two jobs of embedding differ."""
+    other = {**migrations.FORMER_EMBEDDING, **other}
+    changed = next((name for name in job if name != "signature" and other.get(name) != job[name]), None)
+    return changed or (None if same_signature(job["signature"], other["signature"]) else "weights")
 
 
 def _chunks(environments: Sequence[Environment]) -> list[Chunk]:
@@ -226,8 +243,14 @@ def prepare_features(
     views: int = 0,
     device: str = "auto",
     overwrite: bool = False,
+    prompts: Sequence[str] = (),
+    described: Mapping[str, str] = {},
 ) -> list[str]:
-    """As `prepare`. `source` may also be a dataset of images that lies beside `folder`, or its name."""
+    """As `prepare`. `source` may also be a dataset of images that lies beside `folder`, or its name.
+
+    `described` has the words for those classes whose labels are not their names.
+    """
+    check_prompts(prompts)
     if not 0 <= views <= _MOST_VIEWS:
         raise DomainBedError(f"--views must be from 0 to {_MOST_VIEWS}, not {views}.")
     reading = options.keys() - {"accept"}
@@ -237,7 +260,15 @@ def prepare_features(
             f"--{min(reading)} is for reading files, and {source} is a dataset: leave it out."
         )
     check_destination(folder.parent / getattr(named, "FOLDER", "") if named else source, folder, overwrite)
-    embedder = Embedder(embedding, pick_device(device))
+    # Other weights are of the image tower alone, and need not match the text tower any more.
+    embedder = Embedder(
+        dataclasses.replace(embedding, joint=not embedding.backbone_weights), pick_device(device)
+    )
+    if (prompts or described) and not embedder.embedding.joint:
+        raise DomainBedError(
+            f"--prompts and --class_texts need a text tower, and {embedding} has none: "
+            "give an hf: CLIP or SigLIP model, with its own weights."
+        )
     work = folder.with_name(f".{folder.name}.embedding")
     with StoreWriter(folder, "features", overwrite=overwrite) as writer, _removed_unless_begun(work):
         if not named:
@@ -250,12 +281,16 @@ def prepare_features(
         listed = root / getattr(cls, "FOLDER", "")
         if named and is_store(listed):  # an earlier version may have prepared it without these checks
             check_store(Store.open(listed), options.get("accept", ()))
+        texts = {}
+        if embedder.embedding.joint:
+            texts = _add_text_head(writer, embedder, images.class_names, prompts, described)
         features = UnfinishedFeatures(work, embedder, views)
-        features.begin(images.data_fingerprint, overwrite)
+        features.begin(images.data_fingerprint, overwrite, Store.open(folder) if is_store(folder) else None)
         features.complete(images.datasets)
         _copy(features, images, Store.open(listed) if is_store(listed) else None, writer)
         kept = {name: value for name, value in images.preprocessing.items() if name not in ("mean", "std")}
-        preprocessing = {**kept, **dataclasses.asdict(embedder.embedding), "views": views}
+        preprocessing = {**kept, **vars(embedder.embedding), **texts, "views": views}
+        preprocessing["images"] = images.data_fingerprint
         preprocessing |= {"backbone_trained_on": seen} if seen else {}
         store = writer.finish(images.ENVIRONMENTS, images.class_names, None, preprocessing)
         shutil.rmtree(work)
@@ -264,9 +299,36 @@ def prepare_features(
         f"{counted(len(store.environments), 'domain')}",
         f"Each has {embedder.width:,} features from {embedder.embedding} in {embedding.precision}"
         + f", and {counted(views, 'augmented view')} for training" * (views > 0),
+        *([f"The head from text reads {_sentences(texts)}"] if texts else []),
         "",
         *summary.class_table(writer.counts, store.environments, store.class_names),
     ]
+
+
+def _add_text_head(
+    writer: StoreWriter,
+    embedder: Embedder,
+    labels: list[str],
+    prompts: Sequence[str],
+    described: Mapping[str, str],
+) -> dict[str, Any]:
+    """Returns the store's record of it."""
+    texts, asked = class_texts(labels, described), bool(prompts or described)
+    head = text_head(embedder.embedding.backbone, texts, prompts := list(prompts or [PROMPT]))
+    if head is None and asked:
+        advice = (
+            "a backbone with a tokenizer" if texts else "words for the classes, as --class_texts LABEL=WORDS"
+        )
+        raise DomainBedError(f"a head from text needs {advice}.")
+    if head is None:
+        return {}
+    writer.add_text_head(head.numpy())
+    return {"class_texts": texts, "prompts": prompts}
+
+
+def _sentences(record: Mapping[str, Any]) -> str:
+    first, second = (record["prompts"][0].replace("{}", text) for text in (record["class_texts"] * 2)[:2])
+    return f'"{first}", "{second}" and so on'
 
 
 @contextlib.contextmanager

@@ -77,6 +77,7 @@ _ADDITIONS = {
         "used": int,
         "labels": dict,
     },
+    "adapted_backbone?": str,
     "decision?": [int | float],
 }
 

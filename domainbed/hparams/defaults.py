@@ -37,11 +37,17 @@ COMMON = {
     "weight_average_decay": HParam(0.99, at_least=0, below=1),
 }
 
+PROMPT = "a photo of a {}"
+
 # A run has these only if something sets them, so that the records of other runs do not mention them.
 OPTIONAL = {
     "network": HParam(""),
     "freeze_backbone": HParam(False),
     "backbone_statistics": HParam("imagenet", options=("own", "imagenet")),
+    "lora_rank": HParam(0, at_least=0),
+    "text_head": HParam(False),
+    "text_prompt": HParam(PROMPT),
+    "first_weights_share": HParam(0.0, at_least=0, at_most=1),
     "lr_cosine": HParam(False),
     "lr_warmup_steps": HParam(0, at_least=0),
     "label_smoothing": HParam(0.0, at_least=0, below=1),
@@ -105,6 +111,14 @@ FAMILIES = {
         "standardize": HParam(True),
     },
 }
+
+# What features change of their family's, if they come with a head from text.
+TEXT_FEATURES = {
+    "text_head": HParam(True),
+    "network": HParam("ResidualMLP"),
+}
+# Adapters start at zero and are few, so they take ten times the rate of fine-tuning.
+ADAPTER_LR = HParam(5e-4, log_uniform(-4, -3), at_least=0)
 
 
 PAPERS_OPTD = {"optd_mix": "Linear", "optd_away": 0.0, "optd_shift": 0.0}

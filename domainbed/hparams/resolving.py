@@ -19,7 +19,7 @@ from domainbed.hparams.declaring import (
     drop_fractions,
     parse_hparams,
 )
-from domainbed.hparams.defaults import COMMON, FAMILIES, MIXING, OPTIONAL, preset_values
+from domainbed.hparams.defaults import ADAPTER_LR, COMMON, FAMILIES, MIXING, OPTIONAL, preset_values
 from domainbed.hparams.fork_registry import edited_hparams
 from domainbed.hparams.search import parse_search
 from domainbed.registry import REGISTRIES, plain_name
@@ -104,6 +104,8 @@ def resolve_hparams(
     chosen = preset | (drawn({}) if draw else {}) | given  # enough to know the network and the mixes
     declared = run_declarations(algorithm, config.dataset, dataset, seed, chosen.get("network"))
     declared = _mixing(declared, chosen, traits, seed) | declared
+    if chosen.get("lora_rank") and declared["lr"] is FAMILIES["large_images"]["lr"]:
+        declared["lr"] = ADAPTER_LR
     known = OPTIONAL | declared
     given = drawn(known) | given
     preset = {name: value for name, value in preset.items() if name in known}
@@ -117,6 +119,8 @@ def resolve_hparams(
     # What a plugin's own tensors hold is unknown, and the default backbones learned with ImageNet's.
     if values["backbone"] and getattr(dataset, "_HAS_IMAGENET_STATISTICS", False):
         values.setdefault("backbone_statistics", "own")
+        if values["backbone"].startswith("hf:") and not values["backbone_weights"]:
+            values.setdefault("text_head", True)  # which does nothing without a text tower
     for name, value in values.items():
         check_size(name, value)
     drop_fractions(values["lr_drop_at"])

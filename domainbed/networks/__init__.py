@@ -4,12 +4,13 @@
 
 - vectors: `dense`;
 - windows: `sensor`, which runs as C code through `sensor_kernels`, `windows` and `spectral`;
-- images: `small_images`, and `pretrained`, whose models come from `backbones` and `hugging_face`.
+- images: `small_images`, and `pretrained`, whose models come from `backbones` and `hugging_face`, and may take
+  `adapters` and a head from `class_texts`.
 """
 
 from domainbed.networks.base import Network, Standardize
 from domainbed.networks.context import ContextNet
-from domainbed.networks.dense import MLP, Classifier, Identity, LinearProbe
+from domainbed.networks.dense import MLP, Classifier, Identity, LinearProbe, ResidualMLP
 from domainbed.networks.featurizer import NETWORKS, Featurizer, WholeFish, get_network_class
 from domainbed.networks.pretrained import DinoV2, ResNet
 from domainbed.networks.sensor import SensorCNN
@@ -33,6 +34,7 @@ __all__ = [
     "PooledCNN",
     "ResNet",
     "ResNet1D",
+    "ResidualMLP",
     "SensorCNN",
     "SensorTransformer",
     "SpectrogramCNN",

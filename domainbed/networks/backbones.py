@@ -5,6 +5,8 @@ Weights are never substituted. Those that cannot be had are an error.
 
 import contextlib
 import contextvars
+import math
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,10 +32,12 @@ from domainbed.formats.model_file import (
 from domainbed.formats.pixels import MEAN, STD
 from domainbed.hparams import HParams
 from domainbed.networks import hugging_face
+from domainbed.system.randomness import separate_streams
 
 TORCHVISION = "torchvision:"
 # The architecture of these is read from a config file.
 _REPOSITORY_PREFIXES = ("hf-hub:", "hf_hub:", "local-dir:", hugging_face.PREFIX)
+_SIGNATURE_LENGTH = 16
 
 _skip_weights = contextvars.ContextVar("skip_weights", default=False)
 
@@ -57,10 +61,15 @@ class Backbone:
     name: str  # timm's name, or another library's after its prefix
     download: bool
     file: Path | None
+    joint: bool = False  # whether to give the features that it compares with text, if it has a text tower
+    repeatable: bool = False  # random weights are then the same each time, as they will not be stored
 
 
 def choose_backbone(hparams: HParams, default: str) -> Backbone:
-    """Needs no file, so that a saved model can be rebuilt where its initial weights are absent."""
+    """Needs no file, so that a saved model can be rebuilt where its initial weights are absent.
+
+    A model of adapters has no other copy of those, so for it they are never skipped.
+    """
     name, weights = hparams.get("backbone") or default, hparams.get("backbone_weights") or ""
     if is_weights_file(name):
         if weights:
@@ -80,14 +89,61 @@ def choose_backbone(hparams: HParams, default: str) -> Backbone:
                 f"the name of {weights} does not tell its architecture: give timm's name for that as the "
                 "backbone, and the file as --backbone_weights."
             )
-    if weights.lower() == "none" or _skip_weights.get():
-        return Backbone(name, download=False, file=None)
-    return Backbone(name, download=not weights, file=Path(weights).expanduser() if weights else None)
+    joint, adapted = bool(hparams.get("text_head")), bool(hparams.get("lora_rank"))
+    if weights.lower() == "none" or (_skip_weights.get() and not adapted):
+        return Backbone(name, False, None, joint, repeatable=adapted)
+    return Backbone(name, not weights, Path(weights).expanduser() if weights else None, joint)
+
+
+def located_backbone(hparams: Mapping[str, Any]) -> dict[str, str]:
+    """`backbone` and `backbone_weights`, such that they are found again from another working directory."""
+    name, weights = hparams.get("backbone") or "", hparams.get("backbone_weights") or ""
+    prefix, colon, folder = name.partition(":")
+    if prefix + colon in (hugging_face.PREFIX, "local-dir:") and os.path.isdir(folder):
+        name = f"{prefix}:{os.path.abspath(folder)}"
+    elif is_weights_file(name):
+        name = _absolute(name)
+    return {
+        "backbone": name,
+        "backbone_weights": weights if weights.lower() in ("", "none") else _absolute(weights),
+    }
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def moved_backbone(hparams: Mapping[str, Any], to: str) -> dict[str, str]:
+    """What replaces those two, when a user says that the backbone's file, folder or name is now `to`."""
+    if not is_weights_file(to):
+        return {"backbone": to, "backbone_weights": ""}
+    name = hparams.get("backbone") or ""
+    return {
+        "backbone": (_architecture_in(Path(name)) or "") if is_weights_file(name) else name,
+        "backbone_weights": to,
+    }
+
+
+# A backbone's signature is the first features of a test pattern. Unlike a hash, it outlasts a library's renamings.
+
+
+def signature_pattern(shape: Sequence[int]) -> Tensor:
+    return (torch.arange(math.prod(shape)) % 251 / 64 - 2).view(1, *shape)
+
+
+def signature_of(features: Tensor) -> list[float]:
+    return features[0, :_SIGNATURE_LENGTH].tolist()
+
+
+def same_signature(own: Sequence[float], other: Sequence[float]) -> bool:
+    """Up to the rounding of another machine."""
+    return len(own) == len(other) and math.dist(own, other) <= 1e-3 * math.hypot(*own)
 
 
 def build_backbone(backbone: Backbone, channels: int, size: Sequence[int] | None = None) -> Any:
     """The model, from images to pooled features. `size` refits one that was made for a fixed image size."""
-    model = _library_model(backbone, size)
+    with separate_streams(0) if backbone.repeatable else contextlib.nullcontext():
+        model = _library_model(backbone, size)
     config = getattr(model, "pretrained_cfg", {"first_conv": "conv1", "classifier": "fc"})
     first_layers = _names(config.get("first_conv"))
     weights = None if backbone.file is None else read_weights(backbone.file)
@@ -128,7 +184,7 @@ def _names(names: str | Sequence[str] | None) -> list[str]:
 
 def _library_model(backbone: Backbone, size: Sequence[int] | None) -> nn.Module:
     if backbone.name.startswith(hugging_face.PREFIX):
-        return hugging_face.image_tower(backbone.name, pretrained=backbone.download)
+        return hugging_face.image_tower(backbone.name, backbone.download, backbone.joint)
     return (
         _torchvision_model(backbone) if backbone.name.startswith(TORCHVISION) else _timm_model(backbone, size)
     )
@@ -257,6 +313,8 @@ def _backbone_of(saved: Mapping[str, Any], file: Path) -> dict[str, Tensor]:
     weights = tensors_under(first_part(saved["model_dict"], FEATURIZER_PATHS), "network")
     if not weights:
         raise DomainBedError(f"{file} is a model without an image backbone: start from it with --init_from.")
+    if "backbone_signature" in weights:
+        raise DomainBedError(f"{file} holds only adapters, and no backbone: start from it with --init_from.")
     return weights
 
 

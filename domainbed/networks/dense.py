@@ -1,4 +1,4 @@
-"""Fully connected networks: the MLP, the linear probe and the classifier head."""
+"""Fully connected networks: the MLP, the linear probe, the residual MLP and the classifier head."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -75,6 +75,31 @@ class LinearProbe(Network, self_contained=True):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.activation(self.standardize(x) * self.scale + self.shift)
+
+    def to_unit(self) -> tuple[Tensor, Tensor]:
+        """The scale and shift that turn its first features back into those that a head from text reads."""
+        return self.standardize.std, self.standardize.mean
+
+
+class ResidualMLP(Network, self_contained=True):
+    """Features of unit length, plus an MLP's correction of them that starts at zero."""
+
+    INPUTS = ("vectors",)
+
+    def __init__(self, input_shape: Sequence[int], hparams: HParams) -> None:
+        super().__init__()
+        (self.n_outputs,) = input_shape
+        standardize = bool(hparams.get("standardize"))
+        self.correction = MLP(self.n_outputs, self.n_outputs, hparams, standardize=standardize)
+        for parameter in self.correction.output.parameters():
+            nn.init.zeros_(parameter)
+        self.activation: nn.Module = nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(self.correction(x).add(x, alpha=self.n_outputs**0.5))  # so each is about 1
+
+    def to_unit(self) -> tuple[float, float]:
+        return self.n_outputs**-0.5, 0.0
 
 
 def Classifier(in_features: int, out_features: int, is_nonlinear: bool = False) -> nn.Module:

@@ -18,8 +18,9 @@ from domainbed.networks.dense import Classifier
 from domainbed.registry import REGISTRIES, plain_name, qualified_name, source_file
 
 NETWORKS = [
-    "MLP", "LinearProbe", "SensorCNN", "PooledCNN", "ResNet1D", "ConvLSTM", "SensorTransformer",
-    "LogSpectrum", "SpectrogramCNN", "MNIST_CNN", "Wide_ResNet", "ResNet", "DinoV2",
+    "MLP", "LinearProbe", "ResidualMLP", "SensorCNN", "PooledCNN", "ResNet1D", "ConvLSTM",
+    "SensorTransformer", "LogSpectrum", "SpectrogramCNN", "MNIST_CNN", "Wide_ResNet",
+    "ResNet", "DinoV2",
 ]  # fmt: skip
 _ADDED_LAYER = "standardize_inputs"
 
@@ -31,8 +32,9 @@ def Featurizer(input_shape: Sequence[int], hparams: HParams) -> Any:
     if not getattr(cls, "SELF_CONTAINED", False):
         return _adapted(cls, input_shape, hparams)
     network = cls(input_shape, hparams)
-    if hparams.get("freeze_backbone") and all(each.requires_grad for each in network.parameters()):
-        raise DomainBedError(f"freeze_backbone is for pretrained image models, and {cls.__name__} has none.")
+    for name in ("freeze_backbone", "lora_rank"):
+        if hparams.get(name) and all(each.requires_grad for each in network.parameters()):
+            raise DomainBedError(f"{name} is for pretrained image models, and {cls.__name__} has none.")
     return network
 
 

@@ -3,11 +3,12 @@
 import contextlib
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from domainbed.errors import DomainBedError, import_extra, one_line
 
@@ -15,6 +16,7 @@ PREFIX = "hf:"
 # On CUDA, transformers would otherwise swap layers for kernels that it downloads from the hub.
 _LOADING = {"dtype": torch.float32, "use_kernels": False, "output_loading_info": True}
 _KINDS = ("dinov2", "dinov2_with_registers", "clip_vision_model", "siglip_vision_model")
+_TEXT_BATCH = 64
 # Each version of transformers renames the tensors of published models to its own, and no other version's.
 # So a stored model's names go back to the published ones first.
 _PUBLISHED_DINOV2 = {
@@ -27,12 +29,22 @@ _PUBLISHED_DINOV2 = {
 
 
 class ImageTower(nn.Module):
-    """From images to the class token, or SigLIP's pooled token. Its attributes are named as timm's are."""
+    """From images to the class token, or SigLIP's pooled token. Its attributes are named as timm's are.
 
-    def __init__(self, model: Any, processor: dict[str, Any]) -> None:
+    With a `projection` it is `joint`: it gives the unit vectors that the model compares with text.
+    """
+
+    joint = False
+
+    def __init__(self, model: Any, processor: dict[str, Any], projection: nn.Module | None = None) -> None:
         super().__init__()
         self.model = model
-        self.num_features = model.config.hidden_size
+        self.num_features = getattr(projection, "out_features", model.config.hidden_size)
+        self.resample = processor.get(
+            "resample", 3
+        )  # Pillow's number for the filter that it was trained with
+        if projection is not None:
+            self.joint, self.projection = True, projection
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(not name.endswith("mask_token"))  # which only pretraining uses
         first = next(name for name, layer in self.named_modules() if isinstance(layer, nn.Conv2d))
@@ -45,7 +57,8 @@ class ImageTower(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # DINOv2 always fits its position table to the image, and the others only on request.
         options = {} if "dinov2" in self.model.config.model_type else {"interpolate_pos_encoding": True}
-        return self.model(pixel_values=x, **options).pooler_output
+        pooled = self.model(pixel_values=x, **options).pooler_output
+        return F.normalize(self.projection(pooled).float(), dim=1) if self.joint else pooled
 
     def renamed(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         """`state`, with the tower's tensors under `prefix` named as the installed transformers names them."""
@@ -92,25 +105,83 @@ def _as_published(state: Mapping[str, Tensor], config: Any) -> dict[str, Tensor]
     return published
 
 
-def image_tower(backbone: str, pretrained: bool) -> ImageTower:
+def image_tower(backbone: str, pretrained: bool, joint: bool = False) -> ImageTower:
     """`backbone` is `hf:` and then a name on the Hugging Face hub, or a folder that `save_pretrained` wrote."""
     transformers, name = import_extra("transformers", "transformers"), backbone.removeprefix(PREFIX)
     advice = f" Check the name, or fetch the model elsewhere and give its folder as {PREFIX}FOLDER."
     with _loading(backbone, advice):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        config = getattr(config, "vision_config", config)
+        whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = getattr(whole, "vision_config", whole)
         if config.model_type not in _KINDS:
             raise DomainBedError(
                 f"{backbone} is a {config.model_type} model, and {PREFIX} takes DINOv2, CLIP and SigLIP. "
                 "For other architectures give timm's name."
             )
         processor, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+        projection: nn.Module | None = None
+        if joint and whole.model_type == "siglip":
+            projection = nn.Identity()
+        elif joint and whole.model_type == "clip":
+            projection = (
+                _pretrained(backbone).visual_projection
+                if pretrained
+                else nn.Linear(config.hidden_size, whole.projection_dim, bias=False)
+            )
         if not pretrained:
-            return ImageTower(transformers.AutoModel.from_config(config, dtype=torch.float32), processor)
-        model, report = transformers.AutoModel.from_pretrained(name, config=config, **_LOADING)
-        if report["missing_keys"]:
-            raise DomainBedError(f"{backbone} has no weights for {min(report['missing_keys'])}.")
-        return ImageTower(model, processor).train()
+            return ImageTower(
+                transformers.AutoModel.from_config(config, dtype=torch.float32), processor, projection
+            )
+        return ImageTower(_pretrained(backbone, config=config), processor, projection).train()
+
+
+def has_text_tower(backbone: str) -> bool:
+    if not backbone.startswith(PREFIX):
+        return False
+    from transformers import AutoConfig
+
+    with _loading(backbone):
+        return hasattr(
+            AutoConfig.from_pretrained(backbone.removeprefix(PREFIX), trust_remote_code=False), "text_config"
+        )
+
+
+def has_tokenizer(backbone: str) -> bool:
+    """Without its files, transformers makes an empty one."""
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    with _loading(backbone):
+        return bool(get_tokenizer_config(backbone.removeprefix(PREFIX)))
+
+
+@torch.no_grad()
+def embed_texts(backbone: str, texts: Sequence[str]) -> tuple[Tensor, float]:
+    """Their unit vectors, and what the model multiplies cosines by."""
+    from transformers import AutoTokenizer
+
+    with _loading(f"the text tower of {backbone}"):
+        tokenizer = AutoTokenizer.from_pretrained(backbone.removeprefix(PREFIX), trust_remote_code=False)
+        model = _pretrained(backbone)
+    # SigLIP pools its last position, and was trained on texts that are padded to the full length.
+    length, parts = model.config.text_config.max_position_embeddings, []
+    for start in range(0, len(texts), _TEXT_BATCH):
+        some = list(texts[start : start + _TEXT_BATCH])
+        tokens = tokenizer(some, padding="max_length", max_length=length)
+        for text, numbers in zip(some, tokens["input_ids"]):
+            if len(numbers) > length:
+                raise DomainBedError(
+                    f'"{text[:60]}..." is longer than the {length} tokens that {backbone} reads.'
+                )
+        parts.append(model.get_text_features(**tokens.convert_to_tensors("pt")).pooler_output)
+    return F.normalize(torch.cat(parts), dim=1), model.logit_scale.exp().item()
+
+
+def _pretrained(backbone: str, **options: Any) -> Any:
+    from transformers import AutoModel
+
+    model, report = AutoModel.from_pretrained(backbone.removeprefix(PREFIX), **options, **_LOADING)
+    if report["missing_keys"]:
+        raise DomainBedError(f"{backbone} has no weights for {min(report['missing_keys'])}.")
+    return model
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from domainbed.errors import DomainBedError, one_line
 from domainbed.hparams import HParams
+from domainbed.networks.adapters import add_adapters
 from domainbed.networks.backbones import TORCHVISION, build_backbone, choose_backbone, to_own_statistics
 from domainbed.networks.base import Network
 from domainbed.networks.fast_convolutions import run_fast
@@ -34,16 +35,24 @@ class ResNet(Network, self_contained=True):
             self.restandardize = to_own_statistics(self.network, input_shape[0])
         if hparams.get("freeze_backbone"):
             self.network.requires_grad_(False)
+        _adapt(self, input_shape, backbone.name)
         self.train()
 
     def forward(self, x: Tensor) -> Tensor:
         if restandardize := getattr(self, "restandardize", None):
             x = restandardize(x)
-        return self.activation(self.dropout(run_fast(self.network, x)))
+        features = run_fast(self.network, x)
+        if getattr(self.network, "joint", False):
+            features = features * self.n_outputs**0.5  # from unit length to about 1 each
+        return self.activation(self.dropout(features))
+
+    def to_unit(self) -> tuple[float, float]:
+        """The scale and shift that turn its features into those that a head from text reads."""
+        return self.n_outputs**-0.5, 0.0
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.hparams.get("freeze_backbone"):
+        if self.hparams.get("freeze_backbone") or self.hparams.get("lora_rank"):
             self.network.eval()
         elif self.hparams.get("freeze_bn"):
             self.freeze_bn()
@@ -64,6 +73,16 @@ class ResNet(Network, self_contained=True):
                 f"backbone {self.hparams['backbone']} cannot take images of shape {tuple(input_shape)} "
                 f"({one_line(error)}): change image_size or the backbone."
             ) from error
+
+
+def _adapt(featurizer: "ResNet | DinoV2", input_shape: Sequence[int], backbone: str) -> None:
+    hparams = featurizer.hparams
+    if not hparams.get("lora_rank"):
+        return
+    for other in ("freeze_backbone", "vit_attn_tune"):
+        if hparams.get(other):
+            raise DomainBedError(f"lora_rank and {other} each say what is trained: set only one.")
+    add_adapters(featurizer, input_shape, hparams["lora_rank"], backbone)
 
 
 def _default_backbone(hparams: HParams) -> str:
@@ -103,6 +122,7 @@ class DinoV2(Network, self_contained=True):
         elif hparams.get("vit_attn_tune"):
             for name, parameter in self.network.named_parameters():
                 parameter.requires_grad_(".attn." in name)
+        _adapt(self, input_shape, backbone.name)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = self._embed(x)

@@ -30,7 +30,10 @@ def _parser() -> Parser:
     add("--ignore_labels", nargs="+", default=(), metavar="LABEL", help="leave out the examples with these")
     add("--device", default="auto", help=FLAGS["device"].help)
     add_plugins_flag(parser)
-    add("--backbone", help="for a model of frozen features: where its backbone is, if that has moved")
+    add(
+        "--backbone",
+        help="for a model of frozen features or adapters: where its backbone is, if that has moved",
+    )
     add("--recipe", metavar="FILE", help=RECIPE_HELP)
     parser.add_flags(PREDICT_FLAGS)
     return parser

@@ -51,7 +51,7 @@ def _parser() -> Parser:
     )
     add(
         "--backbone",
-        help="for a model of frozen features: its backbone's weights file or hf:FOLDER, if that has moved",
+        help="for a model of frozen features or adapters: its backbone's weights file or hf:FOLDER, if that has moved",
     )
     return parser
 

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from domainbed.errors import DomainBedError
 from domainbed.features import PRECISIONS, Embedding
+from domainbed.flags import pairs
+from domainbed.hparams.defaults import PROMPT
 from domainbed.preparing.recipe import FLAGS, RECIPE_HELP, read_recipe
 from domainbed.scripts._command import Argv, Parser, command, given, show
 
-_OF_FEATURES = ("backbone_weights", "image_size", "precision", "views", "device")
+_OF_FEATURES = ("backbone_weights", "image_size", "precision", "views", "device", "prompts", "class_texts")
 
 
 def _parser() -> Parser:
@@ -34,6 +36,18 @@ def _parser() -> Parser:
     add("--image_size", type=int, metavar="PIXELS", help="the side to which --features resizes images (224)")
     add("--precision", choices=PRECISIONS, help="of the arithmetic of --features (fp32)")
     add("--views", type=int, metavar="N", help="also embed N augmented copies of each image, to train on (0)")
+    add(
+        "--prompts",
+        nargs="+",
+        metavar="TEXT",
+        help=f'for a head from text, with {{}} for the class ("{PROMPT}")',
+    )
+    add(
+        "--class_texts",
+        nargs="+",
+        metavar="LABEL=WORDS",
+        help="what to call classes in the prompts (their labels)",
+    )
     add("--device", help="for --features: cpu, cuda, cuda:N or mps (auto)")
     return parser
 
@@ -60,7 +74,8 @@ def main(argv: Argv) -> None:
     else:
         from domainbed.features.embedder import prepare_features
 
-        running = {name: flags.pop(name) for name in ("views", "device") if name in flags}
+        running = {name: flags.pop(name) for name in ("views", "device", "prompts") if name in flags}
+        running["described"] = pairs("class_texts", flags.pop("class_texts", ()), "n01=dog")
         embedding = Embedding(args.features, **flags)
         lines = prepare_features(args.source, folder, options, embedding, overwrite=args.overwrite, **running)
     train = ["domainbed", "train", "--data_dir", str(args.data_dir), "--dataset", args.name]

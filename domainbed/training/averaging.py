@@ -1,7 +1,7 @@
-"""Averaging any algorithm's weights along its trajectory. Records and model files then hold the average."""
+"""Averaging an algorithm's weights along its trajectory, and with its first ones. Records and models hold the result."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -39,10 +39,26 @@ class _Mean:
 
 
 class WeightAverage:
-    """No averaging; the base of the others."""
+    """No averaging along the trajectory; the base of the others."""
+
+    _first: Mapping[str, Tensor] = {}
+    _first_share = 0.0
 
     def __init__(self) -> None:
         self._current = _Mean()
+
+    def lean_on(self, algorithm: nn.Module, share: float) -> None:
+        """Give its present weights this share in the average (Wortsman et al., 2022)."""
+        frozen = {name for name, parameter in algorithm.named_parameters() if not parameter.requires_grad}
+        # An adapter adds B·A, and B starts at zero: so moving B alone is what moves the sum in proportion.
+        self._first, self._first_share = (
+            {
+                name: value.detach().clone()
+                for name, value in _weights(algorithm).items()
+                if name not in frozen and ".lora_A." not in name
+            },
+            share,
+        )
 
     def after_step(self, algorithm: nn.Module) -> None:
         pass
@@ -53,12 +69,12 @@ class WeightAverage:
     @contextlib.contextmanager
     def applied(self, algorithm: nn.Module) -> Iterator[None]:
         """Inside, the algorithm holds the averaged weights."""
-        averaged = self._current.values
-        live = (
-            {name: value for name, value in _weights(algorithm).items() if name in averaged}
-            if averaged
-            else {}
-        )
+        averaged = dict(self._current.values)
+        weights = _weights(algorithm) if averaged or self._first else {}
+        for name, first in self._first.items():
+            trained = averaged.get(name, weights[name]).detach()
+            averaged[name] = trained.lerp(first.to(trained.device), self._first_share)
+        live = {name: value for name, value in weights.items() if name in averaged}
         own = {name: value.detach().clone() for name, value in live.items()}
         _assign(live, averaged)
         try:
@@ -126,8 +142,12 @@ class SWAD(WeightAverage):
             self._ended, self._waiting = True, []
 
 
-def make_average(hparams: HParams) -> WeightAverage:
+def make_average(hparams: HParams, algorithm: nn.Module) -> WeightAverage:
+    """`algorithm` has its first weights."""
     kind = hparams["weight_average"]
+    average = SWAD() if kind == "swad" else WeightAverage()
     if kind == "ema":
-        return MovingAverage(hparams["weight_average_decay"])
-    return SWAD() if kind == "swad" else WeightAverage()
+        average = MovingAverage(hparams["weight_average_decay"])
+    if share := hparams.get("first_weights_share"):
+        average.lean_on(algorithm, share)
+    return average

@@ -29,7 +29,7 @@ _CPU_VALUES = 2**20
 _ACCELERATOR_VALUES = 2**25
 _CONTAINERS = (dict, list, set, deque)
 _STATEFUL = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, SimpleNamespace)
-_LIBRARIES = {"domainbed", "torch", "torchvision", "timm", "transformers"}
+_LIBRARIES = {"domainbed", "torch", "torchvision", "timm", "transformers", "peft"}
 
 
 @dataclass(frozen=True)

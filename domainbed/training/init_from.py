@@ -24,9 +24,10 @@ from domainbed.formats.model_file import (
 )
 from domainbed.hparams import HParams
 from domainbed.networks import featurizer
+from domainbed.networks.adapters import check_signatures
 from domainbed.networks.backbones import Restandardize
 from domainbed.networks.base import Standardize, input_kind
-from domainbed.networks.hugging_face import with_installed_names
+from domainbed.networks.hugging_face import has_text_tower, with_installed_names
 from domainbed.runs.config import TrainConfig, recorded_flags
 from domainbed.runs.folder import LAST_MODEL, RunFolder
 from domainbed.runs.starting_sweep import StartingSweep, is_sweep
@@ -112,12 +113,14 @@ def load_initial_weights(algorithm: nn.Module, config: TrainConfig, data: Data, 
     _refuse_leaks(config, data, hparams)
     if model is None:
         return
+    _refuse_other_inputs(model, algorithm, data, hparams)
     standardizes = bool(hparams.get("standardize"))
     # The weights expect standardised inputs, which on other data only that data's own statistics give.
     keeps_statistics = model.is_of(data)
     kept = _Kept(model.args["algorithm"] == config.algorithm, model.has_classes_of(data), keeps_statistics)
     try:
         weights = with_installed_names(model.saved["model_dict"], algorithm)
+        check_signatures(weights, algorithm)
         untrained = _copy_weights(weights, algorithm, kept, data.num_classes)
     except _MisfitError as error:
         theirs = _described(
@@ -128,7 +131,6 @@ def load_initial_weights(algorithm: nn.Module, config: TrainConfig, data: Data, 
             f"--init_from {model.path}, a model of {theirs}, does not fit this run of {ours}: {error}."
         ) from None
 
-    _refuse_other_inputs(model, algorithm, data, hparams)
     note(f"starting from the weights of {model.path}.")
     if untrained:
         note(f"these start untrained: {', '.join(untrained)}.")
@@ -145,6 +147,9 @@ def _refuse_other_inputs(model: _TrainedModel, algorithm: nn.Module, data: Data,
     restandardizes = any(isinstance(module, Restandardize) for module in algorithm.modules())
     if restandardizes and theirs.get("backbone_statistics") != "own":
         needed["backbone_statistics"] = "imagenet"
+    from_text = bool(theirs.get("text_head"))  # which makes an image tower give unit vectors
+    if bool(hparams.get("text_head")) != from_text and has_text_tower(hparams.get("backbone") or ""):
+        needed["text_head"] = from_text
     if needed:
         raise DomainBedError(
             f"--init_from {model.path} scales its inputs otherwise: add {json.dumps(needed)} to --hparams."

@@ -1,4 +1,4 @@
-"""A new algorithm as it is before step 0: built, standardised, and under `--shared_init` given ERM's weights."""
+"""A new algorithm as it is before step 0: built, standardised, and given the weights that it starts from."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from domainbed.system.seeds import seed_hash
 from domainbed.training.data import Data
 from domainbed.training.init_from import load_initial_weights
 from domainbed.training.splits import Split
+from domainbed.training.text_head import start_from_text
 
 _CHUNK = 64
 _LEAST_FEATURE_DEVIATION = 0.1  # of the median feature's
@@ -25,7 +26,7 @@ _LEAST_FEATURE_DEVIATION = 0.1  # of the median feature's
 def build_algorithm(
     algorithm_class: Any, config: TrainConfig, hparams: HParams, data: Data, training: Sequence[Split]
 ) -> Any:
-    """The algorithm as it is before step 0, on the CPU."""
+    """The algorithm as it is before step 0."""
     # Seeded anew, so that no weight depends on how many draws the target's data took.
     seed_streams(config.seed, training[0].device)
     build = functools.partial(algorithm_class, data.input_shape, data.num_classes, len(training), hparams)
@@ -34,6 +35,7 @@ def build_algorithm(
     )
     if hparams.get("standardize", True):
         fit_standardization(algorithm, training, data)
+    start_from_text(algorithm, training[0], data, hparams)
     load_initial_weights(algorithm, config, data, hparams)
     return algorithm
 

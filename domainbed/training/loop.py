@@ -171,7 +171,7 @@ class _Stage:
         if state.algorithm is None:
             state.algorithm = self._new_algorithm()
             state.algorithm.to(setup.device)
-            state.weight_average = make_average(setup.hparams)
+            state.weight_average = make_average(setup.hparams, state.algorithm)
             state.streams = stream_states(setup.device)
         if hasattr(state.algorithm, "receive_source_splits"):
             state.algorithm.receive_source_splits(SplitPool(self._training, body_units(setup.data.dataset)))

@@ -15,6 +15,7 @@ from domainbed.hparams import HParams
 from domainbed.model_files import save_tensors
 from domainbed.model_selection import SelectionMethod
 from domainbed.model_selection.base import score_of
+from domainbed.networks.backbones import located_backbone
 from domainbed.runs.config import TrainConfig
 from domainbed.runs.folder import RECORDS, SELECTED, RunFolder, best_model_name, plain
 from domainbed.runs.staleness import prepared_data, record_weights
@@ -34,7 +35,7 @@ def describe(resolved: Resolved, command: str, data: Data, splits: Splits, steps
     device = splits.all[0].device
     sizes = {(split.env, split.name): len(split) for split in splits.all}
     libraries = {"python": platform.python_version(), "torch": torch.__version__, "numpy": np.__version__}
-    for name in ("torchvision", "timm", "transformers", "scipy", "PIL"):
+    for name in ("torchvision", "timm", "transformers", "peft", "scipy", "PIL"):
         if name in sys.modules:
             libraries[name] = sys.modules[name].__version__
     origin = _origin(resolved, data)
@@ -130,6 +131,7 @@ class Publisher:
 
     def __init__(self, folder: RunFolder, config: TrainConfig, data: Data, hparams: HParams) -> None:
         self._folder, self._config, self._hparams = folder, config, hparams
+        self._backbone = located_backbone(hparams) if hparams.get("lora_rank") else {}
         self._about_model = {
             "format_version": FORMAT_VERSION,
             "args": config.as_args(),
@@ -171,7 +173,7 @@ class Publisher:
         if not names or self._config.skip_model_save:
             return
         contents = self._about_model | {
-            "model_hparams": plain(self._hparams),
+            "model_hparams": plain(self._hparams) | self._backbone,
             "model_step": state.steps_done - 1,
             **({"model_fill": state.fill} if state.fill else {}),
         }

@@ -1,0 +1,114 @@
+"""Low-rank adapters (Hu et al., 2022) on a frozen transformer's attention, through peft.
+
+The state dict of an adapted featurizer holds the adapters, numbered so that no library's renaming reaches them,
+and the backbone's signature in place of its weights.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from domainbed.errors import DomainBedError, import_extra
+from domainbed.networks.backbones import same_signature, signature_of, signature_pattern
+from domainbed.networks.fast_convolutions import is_traced
+from domainbed.networks.sensor_kernels import takes_tangents
+
+SIGNATURE = "backbone_signature"
+_PROJECTIONS = ("qkv", "query", "q_proj", "value", "v_proj")  # timm makes the three in one layer
+
+
+def add_adapters(featurizer: Any, input_shape: Sequence[int], rank: int, name: str) -> None:
+    """Freeze `featurizer.network`, the backbone called `name`, and give it adapters that change nothing yet."""
+    peft, backbone = import_extra("peft", "transformers"), featurizer.network
+    layers = {path: layer for path, layer in backbone.named_modules() if isinstance(layer, nn.Linear)}
+    targets = [path for path in layers if path.rpartition(".")[2] in _PROJECTIONS]
+    if not targets:
+        raise DomainBedError(
+            f"lora_rank adapts a transformer's attention, and {name} has none: choose a backbone such as "
+            "hf:facebook/dinov2-small."
+        )
+    if rank > (width := min(layers[path].in_features for path in targets)):
+        raise DomainBedError(f"lora_rank may be at most {width}, the width of {name}, not {rank}.")
+    peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets), backbone)
+
+    unused = {backbone.get_submodule(path) for path in targets}
+    hooks = [layer.register_forward_pre_hook(lambda layer, _: unused.discard(layer)) for layer in unused]
+    with torch.no_grad():
+        features = featurizer.eval()(signature_pattern(input_shape))
+    for hook in hooks:
+        hook.remove()
+    if unused:
+        raise DomainBedError(
+            f"{name} reads its attention's weights without calling those layers, so adapters would do nothing: "
+            "choose another backbone."
+        )
+    for block in [each for each in backbone.modules() if isinstance(getattr(each, "mlp", None), nn.Module)]:
+        if not any(parameter.requires_grad for parameter in block.mlp.parameters()):
+            block.mlp = Recomputed(block.mlp)
+    backbone.register_buffer(SIGNATURE, torch.tensor(signature_of(features)))
+    backbone.register_state_dict_post_hook(_keep_adapters)
+    backbone.register_load_state_dict_pre_hook(_restore_backbone)
+    featurizer.train()
+
+
+class Recomputed(nn.Module):
+    """A frozen module that runs again in the backward pass. An MLP's hidden layer is a third of what a block keeps."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Tensor, *others: Any) -> Tensor:
+        if not x.requires_grad or is_traced(x) or takes_tangents():
+            return self.module(x, *others)
+        return checkpoint(self.module, x, *others, use_reentrant=False)
+
+
+def _stored_names(backbone: nn.Module) -> dict[str, str]:
+    """From peft's names to ours. Adapters are counted by block, and within one by their layer's initial."""
+    paths = [path for path, layer in backbone.named_modules() if hasattr(layer, "lora_A")]
+    paths.sort(key=lambda path: ([*map(int, re.findall(r"\d+", path))], path.rpartition(".")[2][0]))
+    return {SIGNATURE: SIGNATURE} | {
+        f"{path}.lora_{factor}.default.weight": f"adapters.{number}.{factor}"
+        for number, path in enumerate(paths)
+        for factor in "AB"
+    }
+
+
+def _keep_adapters(backbone: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    own = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
+    state.update({prefix + stored: own[name] for name, stored in _stored_names(backbone).items()})
+
+
+def _restore_backbone(backbone: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Complete a stored state with the backbone's own weights, which must be those that it was trained on."""
+    names = _stored_names(backbone)
+    if prefix + SIGNATURE in state:
+        check_signatures({SIGNATURE: state[prefix + SIGNATURE]}, backbone)
+    found = {name: state.pop(prefix + stored) for name, stored in names.items() if prefix + stored in state}
+    tensors = (*backbone.named_parameters(), *backbone.named_buffers())
+    frozen = {name: each for name, each in tensors if name not in names and _is_persistent(backbone, name)}
+    state.update({prefix + name: each for name, each in (frozen | found).items()})
+
+
+def _is_persistent(module: nn.Module, name: str) -> bool:
+    path, _, own = name.rpartition(".")
+    return own not in module.get_submodule(path)._non_persistent_buffers_set
+
+
+def signatures(state: Mapping[str, Any]) -> list[list[float]]:
+    """Of the backbones that a state's adapters belong to."""
+    return [value.tolist() for key, value in state.items() if key.endswith(SIGNATURE)]
+
+
+def check_signatures(state: Mapping[str, Any], module: nn.Module) -> None:
+    own = signatures(dict(module.named_buffers()))
+    for stored in signatures(state) if own else ():
+        if not any(same_signature(stored, each) for each in own):
+            raise DomainBedError(
+                "this model's adapters were trained on a backbone that gives other features."
+            )

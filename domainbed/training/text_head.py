@@ -1,0 +1,126 @@
+"""Giving a new algorithm the weights with which it predicts as the head from text does.
+
+Algorithms build their classifiers in many ways, so the layers are found by watching one prediction. The first
+gets the head's weights, and each later one passes the classes' logits on.
+"""
+
+import contextlib
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from domainbed.algorithms import ZeroShot
+from domainbed.catalog import CLASSICAL_ALGORITHMS
+from domainbed.errors import DomainBedError, note
+from domainbed.hparams import HParams
+from domainbed.hparams.defaults import PROMPT
+from domainbed.networks.class_texts import class_texts, text_head
+from domainbed.system.randomness import separate_streams
+from domainbed.training.data import Data
+from domainbed.training.evaluation import Snapshot, evaluating
+from domainbed.training.splits import Split
+
+_PROBES = 8
+
+
+def start_from_text(algorithm: Any, source: Split, data: Data, hparams: HParams) -> None:
+    """If the run has a head from text. The algorithm's standardisation is already fitted."""
+    is_needed, name = isinstance(algorithm, ZeroShot), type(algorithm).__name__
+    if not (is_needed or hparams.get("text_head")) or name in CLASSICAL_ALGORITHMS:
+        return
+    with separate_streams(0):
+        head = _head(algorithm, data, hparams)
+    if head is None and is_needed:
+        raise DomainBedError(
+            f"ZeroShot needs the classes' names embedded by an image-text model, and {data.name} has none. Make "
+            "features with `prepare --features hf:google/siglip-base-patch16-224`, or name that as `backbone`."
+        )
+    if head is not None:
+        x = source.inputs(torch.linspace(0, len(source) - 1, _PROBES).long()).contiguous()
+        if not _install(algorithm.to(x.device), head.to(x.device), x):
+            note(
+                f"{name} cannot predict as the head from text on this network, so it starts from random weights."
+            )
+
+
+def _head(algorithm: nn.Module, data: Data, hparams: HParams) -> Tensor | None:
+    if (stored := data.attribute("text_head")) is not None:
+        return stored
+    if not any(getattr(module, "joint", False) is True for module in algorithm.modules()):
+        return None
+    texts = class_texts(list(map(str, data.attribute("class_names") or range(data.num_classes))), {})
+    return text_head(hparams["backbone"], texts, [hparams.get("text_prompt", PROMPT)])
+
+
+@torch.no_grad()
+def _install(algorithm: Any, head: Tensor, x: Tensor) -> bool:
+    """False, with the weights as they were, if that does not give the head's predictions."""
+    (classes, width), (featurizer, features, layers, _) = head.shape, _watch(algorithm, x)
+    if not layers or layers[0].weight.shape[1] < width or any(len(each.weight) < classes for each in layers):
+        return False
+    scale, shift = (
+        torch.as_tensor(each).to(x.device).expand(features.shape[1])[:width] for each in featurizer.to_unit()
+    )
+    # Taking one vector from all rows changes no probability. Equal lengths suit a cosine classifier, and logits
+    # that add up to zero keep their largest through a ReLU.
+    head = head - (_centre(head) if len(layers) == 1 else head.mean(0))
+    passing = (torch.eye(classes), torch.zeros(classes))
+    starts = itertools.chain([(head * scale, head @ shift)], itertools.repeat(passing))
+
+    # A moving average or an adversary that began as a copy stays one.
+    twins = [
+        [each for each in _dense_layers(algorithm) if torch.equal(each.weight, own.weight)] for own in layers
+    ]
+    before = [(each, each.clone()) for same in twins for layer in same for each in layer.parameters()]
+    for same, (weight, bias) in zip(twins, starts):
+        for layer in same:
+            layer.weight[:classes] = 0
+            layer.weight[:classes, : weight.shape[1]] = weight
+            if getattr(layer, "bias", None) is not None:
+                layer.bias[:classes] = bias
+    expected = (features[:, :width] * scale + shift) @ head.T
+    chosen = expected.gather(1, _watch(algorithm, x)[3].argmax(1, keepdim=True))
+    if torch.allclose(chosen, expected.amax(1, keepdim=True), atol=1e-2):
+        return True
+    for parameter, values in before:
+        parameter.copy_(values)
+    return False
+
+
+def _centre(rows: Tensor) -> Tensor:
+    """The point of their affine hull that is nearest to zero. Rows of one length are equally far from it."""
+    edges = (rows[1:] - rows[0]).cpu().double()
+    return rows[0] - (rows[0].cpu().double() @ edges.pinverse() @ edges).to(rows)
+
+
+def _dense_layers(algorithm: nn.Module) -> list[Any]:
+    """Those outside its featurizers."""
+    inside = {part for each in _featurizers(algorithm) for part in each.modules()}
+    outside = (each for each in algorithm.modules() if each not in inside)
+    return [each for each in outside if getattr(each._parameters.get("weight"), "ndim", 0) == 2]
+
+
+def _featurizers(algorithm: nn.Module) -> list[Any]:
+    return [module for module in algorithm.modules() if hasattr(module, "to_unit")]
+
+
+def _watch(algorithm: Any, x: Tensor) -> tuple[Any, Any, list[Any], Tensor]:
+    """The featurizer that a prediction uses, its features, the dense layers that follow, and the logits."""
+    calls: list[tuple[Any, Any]] = []
+    with (
+        separate_streams(0, x.device),
+        Snapshot(algorithm).restored_afterwards(),
+        contextlib.ExitStack() as hooks,
+    ):
+        for module in (*_featurizers(algorithm), *_dense_layers(algorithm)):
+            hooks.enter_context(
+                module.register_forward_hook(lambda own, _, output: calls.append((own, output)))
+            )
+        with evaluating(algorithm):
+            logits = algorithm.predict(x.clone())
+    for place, (module, features) in reversed(list(enumerate(calls))):
+        if hasattr(module, "to_unit"):
+            return module, features, [layer for layer, _ in calls[place + 1 :]], logits
+    return None, None, [], logits
