@@ -58,11 +58,9 @@ def open_rgb(path: File, as_shown: bool = False) -> Image.Image:
         return (shown(image) if as_shown else image).convert("RGB")
 
 
-def read_image(
-    path: File, image_size: int = 224, as_shown: bool = False, resample: int = _BILINEAR
-) -> Tensor:
+def read_image(path: File, image_size: int = 224, as_shown: bool = False) -> Tensor:
     """The un-augmented input that an image dataset makes of a file: float32, (3, size, size)."""
-    return normalize_(torch.from_numpy(decode(path, image_size, as_shown, resample)).float())
+    return normalize_(torch.from_numpy(decode(path, image_size, as_shown)).float())
 
 
 def normalize_(pixels: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from domainbed import catalog, datasets, migrations
 from domainbed.datasets import cache
 from domainbed.datasets.environment import Environment
-from domainbed.datasets.image_files import File, read_image
+from domainbed.datasets.image_files import File, decode, normalize_
 from domainbed.datasets.images import ImageDataset
 from domainbed.datasets.prepared import prepared_class, prepared_names
 from domainbed.datasets.progress import progress
@@ -94,11 +94,13 @@ class Embedder:
 
     def of_files(self, paths: Sequence[File], as_shown: bool = False) -> Tensor:
         starts = range(0, len(paths), CHUNK)
-        return torch.cat([self(self.read(paths[start : start + CHUNK], as_shown)) for start in starts])
+        chunks = (self.read(paths[start : start + CHUNK], as_shown) for start in starts)
+        return torch.cat([self(normalize_(pixels.float())) for pixels in chunks])
 
     def read(self, paths: Sequence[File], as_shown: bool) -> Tensor:
+        """Pixels, in uint8. Threads call this, so it leaves torch alone, which would start more of its own."""
         size, resample = self.embedding.image_size, self.embedding.resample
-        return torch.stack([read_image(path, size, as_shown, resample) for path in paths])
+        return torch.from_numpy(np.stack([decode(path, size, as_shown, resample) for path in paths]))
 
     def _features(self, images: Tensor, precision: str) -> Tensor:
         device = self.device
@@ -188,12 +190,12 @@ class UnfinishedFeatures:
         with ThreadPoolExecutor(readers) as pool, open(self._file, "ab") as file:
             loaded = _ahead(pool, loads, readers)
             for env, indices in chunks:
-                features = []
-                for seed in self._seeds(env, indices):
-                    batch = to_device(next(loaded), self._embedder.device)
-                    features.append(
-                        self._embedder(batch if seed is None else environments[env].finish(batch, seed))
+                features = [
+                    self._embedder(
+                        environments[env].finish(to_device(next(loaded), self._embedder.device), seed)
                     )
+                    for seed in self._seeds(env, indices)
+                ]
                 file.write(torch.stack(features, dim=1).numpy().astype("<f4").data)
                 file.flush()
                 os.fsync(file.fileno())

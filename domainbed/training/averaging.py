@@ -1,4 +1,4 @@
-"""Averaging an algorithm's weights along its trajectory, and with its first ones. Records and models hold the result."""
+"""Averaging an algorithm's weights along its trajectory, and with its first ones. Records and models hold that."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
