@@ -17,8 +17,7 @@ ALGORITHMS = (
 )  # fmt: skip
 # Some of these suit only one kind of data, so they stay out of ALGORITHMS, which programs sweep over.
 PEER_ALGORITHMS = ("DIVERSIFY", "SDMix", "FIXED", "LAG", "DDLearn", "MIRO", "SAM", "SAGM", "MixStyle")
-CLASSICAL_ALGORITHMS = ("LogisticRegression", "GradientBoosting", "SummaryTrees")  # fitted in one step
-ZERO_SHOT = "ZeroShot"
+ONE_STEP_ALGORITHMS = ("LogisticRegression", "GradientBoosting", "SummaryTrees", "ZeroShot")
 METRICS = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",

@@ -129,8 +129,7 @@ def meant_a_users_class(args: Mapping[str, Any], module: str, lacks_our_hparams:
     is_guided = name.startswith("Pareto") and name not in _ALWAYS_OURS
     was_open = is_guided or name in (
         *catalog.PEER_ALGORITHMS,
-        *catalog.CLASSICAL_ALGORITHMS,
-        catalog.ZERO_SHOT,
+        *catalog.ONE_STEP_ALGORITHMS,
     )
     loaded = {Path(each).stem if each.endswith(".py") else each for each in args.get("plugins") or ()}
     return was_open and (lacks_our_hparams or module in loaded)

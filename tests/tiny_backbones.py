@@ -17,7 +17,9 @@ def save_transformer(folder, kind, **changes):
     import transformers
 
     settings = (
-        _VISION if "dinov2" in kind else {"vision_config": _VISION, "text_config": _TOWER | {"vocab_size": 8}}
+        _VISION
+        if "dinov2" in kind
+        else {"vision_config": _VISION, "text_config": _TOWER | {"vocab_size": 8, "eos_token_id": 2}}
     )
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(
@@ -26,6 +28,26 @@ def save_transformer(folder, kind, **changes):
     model.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD}))
     return getattr(model, "vision_model", model)
+
+
+WORDS = ["<pad>", "<unk>", "</s>", "a", "photo", "of", "blue", "red"]
+
+
+def save_image_text_model(folder, kind):
+    """With a tokenizer that knows WORDS. Returns the whole model and the tokenizer."""
+    import tokenizers
+    import transformers
+
+    save_transformer(folder, kind, **({"projection_dim": 12} if kind == "clip" else {}))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip(WORDS, range(8))), "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>")
+    tokenizer.save_pretrained(folder)
+    model = transformers.AutoModel.from_pretrained(folder)
+    model.logit_scale.data.fill_(3.0)
+    model.save_pretrained(folder)
+    return model, tokenizer
 
 
 def save_timm(file, seed=0):

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from domainbed.catalog import CLASSICAL_ALGORITHMS
+from domainbed.catalog import ONE_STEP_ALGORITHMS
 from domainbed.errors import DomainBedError, suggestion, warn
 from domainbed.hparams import HParams
 from domainbed.model_selection import IIDAccuracySelectionMethod
@@ -35,6 +35,7 @@ class Traits:
     has_axes: bool  # whether some channels are a sensor's x, y and z
     classes: int
     compares_domains: bool  # whether each step has enough examples of two
+    has_text_head: bool = False
 
     @property
     def is_signal(self) -> bool:
@@ -43,6 +44,8 @@ class Traits:
 
     @property
     def kind(self) -> str:
+        if self.has_text_head:
+            return "named_features"
         is_long = self.family == "sensors" and self.length > _SHORT and not self.has_axes
         return "long_signals" if is_long else self.family
 
@@ -58,7 +61,7 @@ class Candidate:
 
     @property
     def is_network(self) -> bool:
-        return self.algorithm not in CLASSICAL_ALGORITHMS
+        return self.algorithm not in ONE_STEP_ALGORITHMS
 
 
 @dataclass(frozen=True)
@@ -90,12 +93,13 @@ def _images(network: HParams) -> list[Candidate]:
 LOGISTIC = Candidate("logistic", "a logistic regression", "LogisticRegression")
 _BOOSTING = Candidate("boosting", "gradient boosting", "GradientBoosting")
 _DENSE = {"optimizer": "adamw", "lr": 2e-3, "weight_decay": 0.05, "label_smoothing": 0.1}
+_LINEAR = Candidate("linear", "a linear model", hparams=_DENSE | {"network": "LinearProbe", "lr": 1e-2})
 _DENSE_NETWORKS = [
     Candidate("mlp", "a small dense network", hparams=_DENSE | {"mlp_dropout": 0.1}),
     Candidate(
         "mixed", "the same with mixed rows", hparams=_DENSE | {"mlp_dropout": 0.1, "augment_mix": "Linear"}
     ),
-    Candidate("linear", "a linear model", hparams=_DENSE | {"network": "LinearProbe", "lr": 1e-2}),
+    _LINEAR,
     _guided(_DENSE),
 ]
 _TREES = Candidate("trees", "extra trees", "SummaryTrees")
@@ -155,6 +159,18 @@ FAMILIES = {
         batch=128,
     ),
     "features": Family([*_DENSE_NETWORKS, LOGISTIC, _TREES], steps=1001, batch=128),
+    "named_features": Family(
+        [
+            Candidate("mlp", "the head from text, with a learned correction"),
+            Candidate("mixed", "the same with mixed rows", hparams={"augment_mix": "Linear"}),
+            _guided({}),
+            Candidate("zero_shot", "the head from text alone", "ZeroShot"),
+            LOGISTIC,
+            *_only_if(lambda data: False, _LINEAR, _TREES),
+        ],
+        steps=1001,
+        batch=128,
+    ),
     "small_images": Family(_images({}), steps=1001, batch=128),
     "large_images": Family(_images({"resnet18": True, "resnet50_augmix": False}), steps=1001, batch=64),
 }

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from domainbed.catalog import CLASSICAL_ALGORITHMS
+from domainbed.catalog import ONE_STEP_ALGORITHMS
 from domainbed.deployment.exporting import describe, with_sources
 from domainbed.ensembling.combining import RunData, Saved, averaged_predictions, config_of
 from domainbed.errors import DomainBedError, counted, note, warn
@@ -272,7 +272,7 @@ class _Finalists:
         self._task, self._runs = task, runs
         self._models = [read_model_file(run.path / LAST_MODEL) for run in runs]
         names = (plain_name(model["args"]["algorithm"]) for model in self._models)
-        kinds = [name if name in CLASSICAL_ALGORITHMS else "network" for name in names]
+        kinds = [name if name in ONE_STEP_ALGORITHMS else "network" for name in names]
         self._shares = [1 / len(set(kinds)) / kinds.count(kind) for kind in kinds]
         first = self._models[0]
         config = config_of(first["args"], data_dir=task.data_dir, plugins=task.plugins)

@@ -153,6 +153,7 @@ class Task:
     def traits(self) -> Traits:
         data, family = self.data, dataset_traits(self.dataset, self.dataset_class).family
         traits = Traits(family, data.input_shape[-1], bool(body_units(data.dataset)), data.num_classes, False)
+        traits = dataclasses.replace(traits, has_text_head=data.attribute("text_head") is not None)
         compares = len(self.sources) > 2 and self._batch_size(traits) >= _LEAST_TO_COMPARE
         return dataclasses.replace(traits, compares_domains=compares)
 

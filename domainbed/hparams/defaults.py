@@ -116,6 +116,7 @@ FAMILIES = {
 TEXT_FEATURES = {
     "text_head": HParam(True),
     "network": HParam("ResidualMLP"),
+    "lr": HParam(1e-4, log_uniform(-4.5, -3.5), at_least=0),  # a higher one soon forgets the head
 }
 # Adapters start at zero and are few, so they take ten times the rate of fine-tuning.
 ADAPTER_LR = HParam(5e-4, log_uniform(-4, -3), at_least=0)

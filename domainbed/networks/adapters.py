@@ -17,7 +17,7 @@ from domainbed.networks.backbones import same_signature, signature_of, signature
 from domainbed.networks.fast_convolutions import is_traced
 from domainbed.networks.sensor_kernels import takes_tangents
 
-SIGNATURE = "backbone_signature"
+SIGNATURE = "adapters.signature"
 _PROJECTIONS = ("qkv", "query", "q_proj", "value", "v_proj")  # timm makes the three in one layer
 
 
@@ -49,7 +49,8 @@ def add_adapters(featurizer: Any, input_shape: Sequence[int], rank: int, name: s
     for block in [each for each in backbone.modules() if isinstance(getattr(each, "mlp", None), nn.Module)]:
         if not any(parameter.requires_grad for parameter in block.mlp.parameters()):
             block.mlp = Recomputed(block.mlp)
-    backbone.register_buffer(SIGNATURE, torch.tensor(signature_of(features)))
+    backbone.frozen_signature = signature_of(features)
+    backbone.frozen_names = list(backbone.state_dict().keys() - _stored_names(backbone).keys())
     backbone.register_state_dict_post_hook(_keep_adapters)
     backbone.register_load_state_dict_pre_hook(_restore_backbone)
     featurizer.train()
@@ -72,43 +73,33 @@ def _stored_names(backbone: nn.Module) -> dict[str, str]:
     """From peft's names to ours. Adapters are counted by block, and within one by their layer's initial."""
     paths = [path for path, layer in backbone.named_modules() if hasattr(layer, "lora_A")]
     paths.sort(key=lambda path: ([*map(int, re.findall(r"\d+", path))], path.rpartition(".")[2][0]))
-    return {SIGNATURE: SIGNATURE} | {
+    return {
         f"{path}.lora_{factor}.default.weight": f"adapters.{number}.{factor}"
         for number, path in enumerate(paths)
         for factor in "AB"
     }
 
 
-def _keep_adapters(backbone: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+def _keep_adapters(backbone: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     own = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
     state.update({prefix + stored: own[name] for name, stored in _stored_names(backbone).items()})
+    state[prefix + SIGNATURE] = torch.tensor(backbone.frozen_signature)
 
 
-def _restore_backbone(backbone: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+def _restore_backbone(backbone: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """Complete a stored state with the backbone's own weights, which must be those that it was trained on."""
     names = _stored_names(backbone)
     if prefix + SIGNATURE in state:
-        check_signatures({SIGNATURE: state[prefix + SIGNATURE]}, backbone)
+        check_signatures({SIGNATURE: state.pop(prefix + SIGNATURE)}, backbone)
     found = {name: state.pop(prefix + stored) for name, stored in names.items() if prefix + stored in state}
-    tensors = (*backbone.named_parameters(), *backbone.named_buffers())
-    frozen = {name: each for name, each in tensors if name not in names and _is_persistent(backbone, name)}
+    tensors = dict((*backbone.named_parameters(), *backbone.named_buffers()))
+    frozen = {name: tensors[name] for name in backbone.frozen_names}
     state.update({prefix + name: each for name, each in (frozen | found).items()})
 
 
-def _is_persistent(module: nn.Module, name: str) -> bool:
-    path, _, own = name.rpartition(".")
-    return own not in module.get_submodule(path)._non_persistent_buffers_set
-
-
-def signatures(state: Mapping[str, Any]) -> list[list[float]]:
-    """Of the backbones that a state's adapters belong to."""
-    return [value.tolist() for key, value in state.items() if key.endswith(SIGNATURE)]
-
-
 def check_signatures(state: Mapping[str, Any], module: nn.Module) -> None:
-    own = signatures(dict(module.named_buffers()))
-    for stored in signatures(state) if own else ():
-        if not any(same_signature(stored, each) for each in own):
-            raise DomainBedError(
-                "this model's adapters were trained on a backbone that gives other features."
-            )
+    """Refuse a state whose adapters are for another backbone than those in `module`."""
+    own: list[Any] = [each.frozen_signature for each in module.modules() if hasattr(each, "frozen_signature")]
+    for stored in (value.flatten().tolist() for key, value in state.items() if key.endswith(SIGNATURE)):
+        if own and not any(same_signature(stored, each) for each in own):
+            raise DomainBedError("the adapters were trained on a backbone that gives other features.")

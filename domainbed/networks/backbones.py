@@ -313,7 +313,7 @@ def _backbone_of(saved: Mapping[str, Any], file: Path) -> dict[str, Tensor]:
     weights = tensors_under(first_part(saved["model_dict"], FEATURIZER_PATHS), "network")
     if not weights:
         raise DomainBedError(f"{file} is a model without an image backbone: start from it with --init_from.")
-    if "backbone_signature" in weights:
+    if "adapters.signature" in weights:
         raise DomainBedError(f"{file} holds only adapters, and no backbone: start from it with --init_from.")
     return weights
 

@@ -52,6 +52,7 @@ class ImageTower(nn.Module):
             "mean": processor["image_mean"],
             "std": processor["image_std"],
             "first_conv": first,
+            "classifier": "projection",  # which weights may have though the tower has none
         }
 
     def forward(self, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from domainbed.algorithms import ZeroShot
-from domainbed.catalog import CLASSICAL_ALGORITHMS
+from domainbed.algorithms.classical import Classical
 from domainbed.errors import DomainBedError, note
 from domainbed.hparams import HParams
 from domainbed.hparams.defaults import PROMPT
@@ -28,7 +28,7 @@ _PROBES = 8
 def start_from_text(algorithm: Any, source: Split, data: Data, hparams: HParams) -> None:
     """If the run has a head from text. The algorithm's standardisation is already fitted."""
     is_needed, name = isinstance(algorithm, ZeroShot), type(algorithm).__name__
-    if not (is_needed or hparams.get("text_head")) or name in CLASSICAL_ALGORITHMS:
+    if not (is_needed or hparams.get("text_head")) or isinstance(algorithm, Classical):
         return
     with separate_streams(0):
         head = _head(algorithm, data, hparams)

@@ -57,7 +57,7 @@ def data(tmp_path_factory):
             for environment in environments:
                 writer.add(environment, np.ones((2, 32, 3), np.float32), ["a", "b"], 0)
             writer.finish()
-    for name in ("PACS_DINOv2", "PACS_ResNet18", "Heart", "GasDrift"):
+    for name in ("PACS_DINOv2", "PACS_ResNet18", "PACS_SigLIP", "Fifth", "Fifth_DINOv2", "Heart", "GasDrift"):
         with StoreWriter(folder / name, "features") as writer:
             for environment in "ACPS":
                 writer.add(environment, np.ones((2, 8)), ["a", "b"])

@@ -12,7 +12,7 @@ from domainbed.errors import UnknownNameError
 from domainbed.hparams import HParams
 from domainbed.registry import BUILT_IN, qualified_name
 
-_UNLISTED = (*catalog.PEER_ALGORITHMS, *catalog.CLASSICAL_ALGORITHMS, catalog.ZERO_SHOT)
+_UNLISTED = (*catalog.PEER_ALGORITHMS, *catalog.ONE_STEP_ALGORITHMS)
 
 
 def get_algorithm_class(algorithm_name: str) -> Any:
