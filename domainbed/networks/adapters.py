@@ -38,7 +38,7 @@ def add_adapters(featurizer: Any, input_shape: Sequence[int], rank: int, name: s
     unused = {backbone.get_submodule(path) for path in targets}
     hooks = [layer.register_forward_pre_hook(lambda layer, _: unused.discard(layer)) for layer in unused]
     with torch.no_grad():
-        features = featurizer.eval()(signature_pattern(input_shape))
+        features = featurizer.eval()(pattern := signature_pattern(input_shape))
     for hook in hooks:
         hook.remove()
     if unused:
@@ -46,9 +46,7 @@ def add_adapters(featurizer: Any, input_shape: Sequence[int], rank: int, name: s
             f"{name} reads its attention's weights without calling those layers, so adapters would do nothing: "
             "choose another backbone."
         )
-    for block in [each for each in backbone.modules() if isinstance(getattr(each, "mlp", None), nn.Module)]:
-        if not any(parameter.requires_grad for parameter in block.mlp.parameters()):
-            block.mlp = Recomputed(block.mlp)
+    _recompute_mlps(featurizer, pattern, features)
     backbone.frozen_signature = signature_of(features)
     backbone.frozen_names = list(backbone.state_dict().keys() - _stored_names(backbone).keys())
     backbone.register_state_dict_post_hook(_keep_adapters)
@@ -57,16 +55,38 @@ def add_adapters(featurizer: Any, input_shape: Sequence[int], rank: int, name: s
 
 
 class Recomputed(nn.Module):
-    """A frozen module that runs again in the backward pass. An MLP's hidden layer is a third of what a block keeps."""
+    """A frozen MLP that runs again in the backward pass. What it would keep is nearly half of a block's."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, mlp: nn.Module) -> None:
         super().__init__()
-        self.module = module
+        self.norm: nn.Module = nn.Identity()
+        self.layers = mlp
 
     def forward(self, x: Tensor, *others: Any) -> Tensor:
         if not x.requires_grad or is_traced(x) or takes_tangents():
-            return self.module(x, *others)
-        return checkpoint(self.module, x, *others, use_reentrant=False)
+            return self._run(x, *others)
+        return checkpoint(self._run, x, *others, use_reentrant=False)
+
+    def _run(self, x: Tensor, *others: Any) -> Tensor:
+        return self.layers(self.norm(x), *others)
+
+
+@torch.no_grad()
+def _recompute_mlps(featurizer: nn.Module, x: Tensor, features: Tensor) -> None:
+    """Each takes in the normalisation before it, unless the `features` of `x` show that this lies elsewhere."""
+    blocks: list[Any] = [each for each in featurizer.modules() if "mlp" in each._modules]
+    blocks = [each for each in blocks if not any(weight.requires_grad for weight in each.mlp.parameters())]
+    for block in blocks:
+        block.mlp = Recomputed(block.mlp)
+    norms = [(block, name) for block in blocks for name in ("norm2", "layer_norm2") if name in block._modules]
+
+    def exchange_norms() -> None:
+        for block, name in norms:
+            block._modules[name], block.mlp.norm = block.mlp.norm, block._modules[name]
+
+    exchange_norms()
+    if not torch.equal(featurizer(x), features):
+        exchange_norms()
 
 
 def _stored_names(backbone: nn.Module) -> dict[str, str]:

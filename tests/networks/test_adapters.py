@@ -89,6 +89,16 @@ def test_random_weights_are_made_again():
     assert torch.equal(restore_algorithm(saved).predict(X), restore_algorithm(saved).predict(X))
 
 
+@pytest.mark.parametrize(
+    "name", ["vit_tiny_patch16_224", "vit_base_patch16_rpn_224", "swin_tiny_patch4_window7_224"]
+)
+def test_new_adapters_leave_the_features_alone_wherever_a_block_normalises(name):
+    hparams = {"backbone": name, "backbone_weights": "none"}
+    torch.manual_seed(0)
+    plain = networks.ResNet((3, 32, 32), hparams).eval()
+    torch.testing.assert_close(networks.ResNet((3, 32, 32), hparams | {"lora_rank": 1})(X), plain(X))
+
+
 def test_domainbeds_dinov2_takes_them_too():
     hparams = {"backbone": "vit_small_patch14_dinov2", "backbone_weights": "none", "lora_rank": 1}
     network = networks.DinoV2((3, 28, 28), hparams)
