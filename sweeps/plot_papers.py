@@ -25,10 +25,17 @@ PUBLISHED_ABLATION = {
 PUBLISHED_MODES = {"w-w": 87.3, "b-w": 86.2, "w-s": 87.6, "b-s": 88.1}
 
 
-def _accuracies(study: Path, selection: str, **wanted: str) -> list[float]:
+def _accuracies(study: Path, selection: str, **wanted: object) -> list[float]:
     """In percent, for each target and trial."""
     runs = results_frame(study, selection=selection, test_split="all")
     return list(100 * runs.loc[(runs[list(wanted)] == pd.Series(wanted)).all(axis=1), "test_acc"])
+
+
+def _first_trial(
+    study: Path, variant: str, algorithm: str = "ParetoDANN", selection: str = "mixup"
+) -> list[float]:
+    """On DSADS. The paper's own setting has more trials than those that it is compared with."""
+    return _accuracies(study, selection, dataset="DSADS", algorithm=algorithm, variant=variant, trial_seed=0)
 
 
 def _means(axes: Axes, ours: Mapping[str, list[float]], published: Mapping[str, float]) -> None:
@@ -54,7 +61,7 @@ def lu_ablation(figure: Figure, study: Path) -> None:
     }
     for axes, (dataset, published) in zip(figure.subplots(1, 2), PUBLISHED_ABLATION.items()):
         ours = {
-            label: _accuracies(study, selection, dataset=dataset, algorithm=algorithm)
+            label: _accuracies(study, selection, dataset=dataset, algorithm=algorithm, variant="paper")
             for label, (algorithm, selection) in rows.items()
         }
         _means(axes, ours, published)
@@ -62,15 +69,16 @@ def lu_ablation(figure: Figure, study: Path) -> None:
 
 
 def lu_modes(figure: Figure, study: Path) -> None:
-    ours = {mode: _accuracies(study, "mixup", variant=mode) for mode in PUBLISHED_MODES}
+    ours = {mode: _first_trial(study, mode.replace("w-w", "paper")) for mode in PUBLISHED_MODES}
     _means(figure.subplots(), ours, PUBLISHED_MODES)
 
 
 def lu_alpha(figure: Figure, study: Path) -> None:
     """Their Figure 4."""
     axes, alphas = figure.subplots(), ("0.1", "0.2", "0.5", "1", "10")
-    _means(axes, {alpha: _accuracies(study, "mixup", variant=f"alpha{alpha}") for alpha in alphas}, {})
-    baseline = pd.Series(_accuracies(study, "iid", variant="baseline")).mean()
+    variants = {alpha: "paper" if alpha == "0.2" else f"alpha{alpha}" for alpha in alphas}
+    _means(axes, {alpha: _first_trial(study, variant) for alpha, variant in variants.items()}, {})
+    baseline = pd.Series(_first_trial(study, "paper", "DANN_GRL", "iid")).mean()
     axes.axhline(baseline, color=INK, linestyle="--", linewidth=1, label="our DANN")
     axes.set_xlabel("α")
 
