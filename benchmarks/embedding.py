@@ -20,7 +20,8 @@ from domainbed.features import embedder as embedder_module
 from domainbed.features.embedder import CHUNK, CPU_BATCH, Embedder
 from domainbed.system.devices import pick_device, synchronize
 
-PER_FOLDER = {"resnet18.a1_in1k": 16, "hf:facebook/dinov2-small": 4}  # of 28 folders
+# Of 28 folders.
+PER_FOLDER = {"resnet18.a1_in1k": 16, "hf:facebook/dinov2-small": 4, "hf:google/siglip-base-patch16-224": 4}
 
 
 def bare_seconds(embedder: Embedder, count: int) -> float:
@@ -59,7 +60,9 @@ def main() -> None:
         "| backbone | images | bare, a second | prepare, a second | ratio of times |\n|---|---|---|---|---|"
     )
     for backbone, per_folder in PER_FOLDER.items():
-        embedder = Embedder(Embedding(backbone, precision=args.precision), pick_device(args.device))
+        embedder = Embedder(
+            Embedding(backbone, precision=args.precision, joint=True), pick_device(args.device)
+        )
         count = 28 * per_folder * args.scale
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["DOMAINBED_CACHE"] = os.path.join(scratch, "cache")

@@ -17,7 +17,7 @@ from domainbed.hparams.defaults import PAPERS_OPTD
 Json = dict[str, Any]
 
 # What a run used before these hyperparameters existed, where that is not their default.
-FORMER_HPARAMS = PAPERS_OPTD | {"backbone_statistics": "imagenet", "text_head": False}
+FORMER_HPARAMS = PAPERS_OPTD | {"backbone_statistics": "imagenet"}
 FORMER_EMBEDDING = {"joint": False, "resample": 2}
 _ALWAYS_OURS = ("ParetoERM", "ParetoDANN", "ParetoCORAL", "ParetoADS", "ParetoGuided")
 # Record keys, each with the one that its selection method read before it existed. The two never compete.

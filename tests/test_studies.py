@@ -106,13 +106,13 @@ def test_the_manuals_table_of_fit_is_what_its_benchmark_prints():
     ("study", "variants", "means"),
     [
         ("lu_ablation", ["paper"], [83.7, 83.8, 82.7, 83.0]),
-        ("lu_modes", ["w-w", "b-s"], [83.4] * 2),
-        ("lu_alpha", ["baseline", "alpha10"], [83.4]),
+        ("lu_modes", ["paper", "b-s"], [83.0] * 2),
+        ("lu_alpha", ["paper", "alpha10"], [83.0] * 2),
     ],
 )
 def test_the_papers_figures_draw_the_tables_means(tmp_path, study, variants, means):
     runs = read_study(REPOSITORY / "sweeps/results/lu_sensors.jsonl")
-    runs = [run for run in runs if "DANN" in run["args"]["algorithm"]]
+    runs = [run for run in runs if "DANN" in run["args"]["algorithm"] and run["folder"].startswith("paper")]
     runs = [run for run in runs if run["args"]["dataset"] == "DSADS" and not run["args"]["trial_seed"]]
     copies = (run | {"folder": run["folder"].replace("paper", name)} for name in variants for run in runs)
     write_study(tmp_path / "study.jsonl", copies)

@@ -1,9 +1,9 @@
 """Generalizable independent latent excitation (Qian, Pan and Miao, 2021).
 
 As in the paper it has two Gaussian encoders of 50 dimensions, a mirrored decoder, learned priors and a
-classifier on each code. With a `network`, each encoder is that network and a linear layer. `gile_width` is the
-first block's channels, and the others have 1/2, 1/8 and 1/16 of them. `gile_beta` weighs the KL terms, and
-`gile_head_weight` the classifiers' cross-entropy.
+classifier on each code. With a `network` or adapters, each encoder is that network and a linear layer.
+`gile_width` is the first block's channels, and the others have 1/2, 1/8 and 1/16 of them. `gile_beta` weighs the
+KL terms, and `gile_head_weight` the classifiers' cross-entropy.
 
 Independent excitation, weighed by `gile_excitation`, asks each classifier to fail on the other's code. In the
 authors' code it has no gradient. Here it is the KL divergence from the uniform distribution to the prediction.
@@ -117,8 +117,10 @@ class GILE(Algorithm):
         self.standardize = Standardize(channels)
         class_encoder, self.decoder = _encoder_and_decoder(self.grid, hparams["gile_width"])
         domain_encoder, _ = _encoder_and_decoder(self.grid, hparams["gile_width"])
-        if hparams.get("network") or (
-            networks.Featurizer is not Featurizer and not hparams.get("built_in_featurizer")
+        if (
+            hparams.get("network")
+            or hparams.get("lora_rank")
+            or (networks.Featurizer is not Featurizer and not hparams.get("built_in_featurizer"))
         ):
             self._has_network = True
             class_encoder, domain_encoder = (_encoder_from_network(input_shape, hparams) for _ in range(2))

@@ -203,7 +203,8 @@ CHECKS: dict[str, Callable[[Subject], str]] = {
 
 def _taker(subject: Subject) -> str:
     cls = subject.algorithm_class
-    return cls.__name__ if getattr(cls, "INPUTS", ()) else f"the network {subject.hparams()['network']}"
+    network = subject.hparams().get("network") or subject.hparams()["backbone"]
+    return cls.__name__ if getattr(cls, "INPUTS", ()) else f"the network {network}"
 
 
 def _accuracy_reached(subject: Subject, hparams: HParams) -> tuple[float, int]:

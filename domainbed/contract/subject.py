@@ -139,6 +139,8 @@ class Subject:
             getattr(get_algorithm_class(config.algorithm), "INPUTS", ()),
             parse_hparams(config.hparams),
         )
+        if given.get("backbone"):
+            taken = ("images",)
         self.input_kinds = list(taken) or _input_kinds(resolve_config(config).hparams.get("network"))
         self.shape = SHAPES[self.input_kinds[0]]
         if "images" in taken[:1] and not given.keys() & {"network", "backbone"}:

@@ -58,7 +58,7 @@ def needing_backbone(name: str) -> Iterator[None]:
         yield
     except DomainBedError as error:
         cause = str(error).partition(". ")[0].rstrip(".")  # the rest advises on training
-        advice = "Say where that is with --backbone, or `backbone=` of `load`."
+        advice = "Say where that is with --backbone of `predict` or `adapt`, or `backbone=` of `load`."
         raise DomainBedError(f"{cause}. This model needs the backbone {name}. {advice}") from error
 
 

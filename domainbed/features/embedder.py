@@ -38,7 +38,7 @@ from domainbed.networks.backbones import (
     signature_pattern,
     to_own_statistics,
 )
-from domainbed.networks.class_texts import check_prompts, class_texts, text_head
+from domainbed.networks.class_texts import NoTextHead, check_prompts, class_texts, text_head
 from domainbed.preparing import summary
 from domainbed.preparing.checks import check_store
 from domainbed.preparing.writing import check_destination, prepare
@@ -113,7 +113,7 @@ class Embedder:
 
 def embedder_again(stored: Embedding, device: torch.device, moved_to: str | None) -> Embedder:
     """The backbone that made a model's features, and no other. `moved_to` is its file, folder or name now."""
-    asked = Embedding(**vars(stored) | moved_backbone(vars(stored), moved_to)) if moved_to else stored
+    asked = dataclasses.replace(stored, **moved_backbone(vars(stored), moved_to)) if moved_to else stored
     with needing_backbone(str(stored)):
         embedder = Embedder(asked, device)
         if not same_signature(stored.signature, embedder.embedding.signature):
@@ -315,16 +315,18 @@ def _add_text_head(
     described: Mapping[str, str],
 ) -> dict[str, Any]:
     """Returns the store's record of it."""
-    texts, asked = class_texts(labels, described), bool(prompts or described)
-    head = text_head(embedder.embedding.backbone, texts, prompts := list(prompts or [PROMPT]))
-    if head is None and asked:
-        advice = (
-            "a backbone with a tokenizer" if texts else "words for the classes, as --class_texts LABEL=WORDS"
+    asked, prompts = bool(prompts or described), list(prompts or [PROMPT])
+    try:
+        texts = class_texts(labels, described)
+        writer.add_text_head(text_head(embedder.embedding.backbone, texts, prompts).numpy())
+    except NoTextHead as why:
+        problem = (
+            f"there is no head from text, as {why}. --class_texts LABEL=WORDS gives classes other names."
         )
-        raise DomainBedError(f"a head from text needs {advice}.")
-    if head is None:
+        if asked:
+            raise DomainBedError(problem) from None
+        note(problem)
         return {}
-    writer.add_text_head(head.numpy())
     return {"class_texts": texts, "prompts": prompts}
 
 

@@ -119,8 +119,12 @@ def resolve_hparams(
     # What a plugin's own tensors hold is unknown, and the default backbones learned with ImageNet's.
     if values["backbone"] and getattr(dataset, "_HAS_IMAGENET_STATISTICS", False):
         values.setdefault("backbone_statistics", "own")
-        if values["backbone"].startswith("hf:") and not values["backbone_weights"]:
-            values.setdefault("text_head", True)  # which does nothing without a text tower
+        if (
+            values.get("lora_rank")
+            and values["backbone"].startswith("hf:")
+            and not values["backbone_weights"]
+        ):
+            values.setdefault("text_head", True)
     for name, value in values.items():
         check_size(name, value)
     drop_fractions(values["lr_drop_at"])

@@ -28,8 +28,8 @@ def add_adapters(featurizer: Any, input_shape: Sequence[int], rank: int, name: s
     targets = [path for path in layers if path.rpartition(".")[2] in _PROJECTIONS]
     if not targets:
         raise DomainBedError(
-            f"lora_rank adapts a transformer's attention, and {name} has none: choose a backbone such as "
-            "hf:facebook/dinov2-small."
+            f"lora_rank adapts attention layers called {', '.join(_PROJECTIONS)}, and {name} has none of those: "
+            "choose a backbone such as hf:facebook/dinov2-small."
         )
     if rank > (width := min(layers[path].in_features for path in targets)):
         raise DomainBedError(f"lora_rank may be at most {width}, the width of {name}, not {rank}.")
@@ -48,8 +48,9 @@ def add_adapters(featurizer: Any, input_shape: Sequence[int], rank: int, name: s
         )
     _recompute_mlps(featurizer, pattern, features)
     backbone.frozen_signature = signature_of(features)
-    backbone.frozen_names = list(backbone.state_dict().keys() - _stored_names(backbone).keys())
-    backbone.register_state_dict_post_hook(_keep_adapters)
+    frozen = ((name, each) for name, each in backbone.state_dict().items() if ".lora_" not in name)
+    backbone.frozen_checksums = {name: _checksum(each) for name, each in frozen}
+    backbone.register_state_dict_post_hook(_keep_trained)
     backbone.register_load_state_dict_pre_hook(_restore_backbone)
     featurizer.train()
 
@@ -100,21 +101,31 @@ def _stored_names(backbone: nn.Module) -> dict[str, str]:
     }
 
 
-def _keep_adapters(backbone: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    own = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
-    state.update({prefix + stored: own[name] for name, stored in _stored_names(backbone).items()})
+def _checksum(tensor: Tensor) -> int:
+    """Of its bits, and so the same on every device."""
+    return int((tensor.detach().view(torch.int32) if tensor.dtype is torch.float32 else tensor).sum())
+
+
+def _keep_trained(backbone: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Beside the adapters, keep whatever an algorithm or an adaptation has changed all the same."""
+    for name, stored in _stored_names(backbone).items():
+        state[prefix + stored] = state.pop(prefix + name)
+    for name, checksum in backbone.frozen_checksums.items():
+        if _checksum(state[prefix + name]) == checksum:
+            del state[prefix + name]
     state[prefix + SIGNATURE] = torch.tensor(backbone.frozen_signature)
 
 
 def _restore_backbone(backbone: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """Complete a stored state with the backbone's own weights, which must be those that it was trained on."""
-    names = _stored_names(backbone)
     if prefix + SIGNATURE in state:
         check_signatures({SIGNATURE: state.pop(prefix + SIGNATURE)}, backbone)
-    found = {name: state.pop(prefix + stored) for name, stored in names.items() if prefix + stored in state}
-    tensors = dict((*backbone.named_parameters(), *backbone.named_buffers()))
-    frozen = {name: tensors[name] for name in backbone.frozen_names}
-    state.update({prefix + name: each for name, each in (frozen | found).items()})
+    for name, stored in _stored_names(backbone).items():
+        if prefix + stored in state:
+            state[prefix + name] = state.pop(prefix + stored)
+    for name, tensor in (*backbone.named_parameters(), *backbone.named_buffers()):
+        if name in backbone.frozen_checksums:
+            state.setdefault(prefix + name, tensor)
 
 
 def check_signatures(state: Mapping[str, Any], module: nn.Module) -> None:

@@ -113,11 +113,13 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def moved_backbone(hparams: Mapping[str, Any], to: str) -> dict[str, str]:
+def moved_backbone(hparams: Mapping[str, Any], to: str) -> dict[str, Any]:
     """What replaces those two, when a user says that the backbone's file, folder or name is now `to`."""
+    name = hparams.get("backbone") or ""
+    if name.startswith(hugging_face.PREFIX) and os.path.isdir(to):
+        to = hugging_face.PREFIX + to
     if not is_weights_file(to):
         return {"backbone": to, "backbone_weights": ""}
-    name = hparams.get("backbone") or ""
     return {
         "backbone": (_architecture_in(Path(name)) or "") if is_weights_file(name) else name,
         "backbone_weights": to,

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from domainbed.errors import DomainBedError, import_extra, one_line
 
 PREFIX = "hf:"
 # On CUDA, transformers would otherwise swap layers for kernels that it downloads from the hub.
-_LOADING = {"dtype": torch.float32, "use_kernels": False, "output_loading_info": True}
+_LOADING: dict[str, Any] = {"dtype": torch.float32, "use_kernels": False, "output_loading_info": True}
 _KINDS = ("dinov2", "dinov2_with_registers", "clip_vision_model", "siglip_vision_model")
 _TEXT_BATCH = 64
 # Each version of transformers renames the tensors of published models to its own, and no other version's.
@@ -110,6 +111,8 @@ def image_tower(backbone: str, pretrained: bool, joint: bool = False) -> ImageTo
     """`backbone` is `hf:` and then a name on the Hugging Face hub, or a folder that `save_pretrained` wrote."""
     transformers, name = import_extra("transformers", "transformers"), backbone.removeprefix(PREFIX)
     advice = f" Check the name, or fetch the model elsewhere and give its folder as {PREFIX}FOLDER."
+    if os.path.isabs(name) and not os.path.isdir(name):
+        raise DomainBedError(f"there is no folder {name}.{advice}")
     with _loading(backbone, advice):
         whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config = getattr(whole, "vision_config", whole)

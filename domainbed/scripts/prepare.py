@@ -3,6 +3,7 @@
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from domainbed.errors import DomainBedError
 from domainbed.features import PRECISIONS, Embedding
@@ -74,7 +75,9 @@ def main(argv: Argv) -> None:
     else:
         from domainbed.features.embedder import prepare_features
 
-        running = {name: flags.pop(name) for name in ("views", "device", "prompts") if name in flags}
+        running: dict[str, Any] = {
+            name: flags.pop(name) for name in ("views", "device", "prompts") if name in flags
+        }
         running["described"] = pairs("class_texts", flags.pop("class_texts", ()), "n01=dog")
         embedding = Embedding(args.features, **flags)
         lines = prepare_features(args.source, folder, options, embedding, overwrite=args.overwrite, **running)

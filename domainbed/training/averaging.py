@@ -49,16 +49,14 @@ class WeightAverage:
 
     def lean_on(self, algorithm: nn.Module, share: float) -> None:
         """Give its present weights this share in the average (Wortsman et al., 2022)."""
-        frozen = {name for name, parameter in algorithm.named_parameters() if not parameter.requires_grad}
-        # An adapter adds B·A, and B starts at zero: so moving B alone is what moves the sum in proportion.
-        self._first, self._first_share = (
-            {
-                name: value.detach().clone()
-                for name, value in _weights(algorithm).items()
-                if name not in frozen and ".lora_A." not in name
-            },
-            share,
-        )
+        weights = _weights(algorithm)
+        left = {name for name, parameter in algorithm.named_parameters() if not parameter.requires_grad}
+        # An adapter adds B·A. Where B starts at zero, moving B alone is what moves the sum in proportion.
+        left |= {
+            name.replace("_B.", "_A.") for name in weights if ".lora_B." in name and not weights[name].any()
+        }
+        self._first = {name: value.detach().clone() for name, value in weights.items() if name not in left}
+        self._first_share = share
 
     def after_step(self, algorithm: nn.Module) -> None:
         pass

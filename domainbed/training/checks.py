@@ -165,6 +165,10 @@ def _out_of_place(given: HParams, dataset: DatasetTraits) -> dict[str, str]:
             if dataset.family == "features":
                 advice = "Its backbone is the one that `prepare --features` was given."
             refusals[name] = f"the hyperparameter {name} is for images, and {dataset.name} has none. {advice}"
+    if "text_prompt" in given and dataset.family == "features":
+        refusals["text_prompt"] = (
+            f"text_prompt is for images: {dataset.name} has those of `prepare --prompts`."
+        )
     if given.get("lora_rank") and not dataset.family.endswith("images"):
         refusals["lora_rank"] = (
             f"lora_rank adapts a backbone, which needs images, and {dataset.name} has none."

@@ -127,8 +127,10 @@ def load_initial_weights(algorithm: nn.Module, config: TrainConfig, data: Data, 
             model.args["algorithm"], model.saved["model_input_shape"], model.saved["model_hparams"]
         )
         ours = _described(config.algorithm, data.input_shape, hparams)
+        gains_adapters = hparams.get("lora_rank") and not model.saved["model_hparams"].get("lora_rank")
         raise DomainBedError(
             f"--init_from {model.path}, a model of {theirs}, does not fit this run of {ours}: {error}."
+            + " To put adapters on that model's backbone, give it as backbone_weights." * bool(gains_adapters)
         ) from None
 
     note(f"starting from the weights of {model.path}.")
@@ -152,7 +154,7 @@ def _refuse_other_inputs(model: _TrainedModel, algorithm: nn.Module, data: Data,
         needed["text_head"] = from_text
     if needed:
         raise DomainBedError(
-            f"--init_from {model.path} scales its inputs otherwise: add {json.dumps(needed)} to --hparams."
+            f"--init_from {model.path} scales its inputs or features otherwise: add {json.dumps(needed)} to --hparams."
         )
     here, there = list(data.attribute("channel_names") or ()), list(model.channel_names or ())
     if here != there and set(here) == set(there):
@@ -331,7 +333,11 @@ def _copy_weights(saved: _State, algorithm: nn.Module, kept: _Kept, num_classes:
         for key in copied:
             own[key].copy_(values[key])
     filled = {id(own[key]) for key in copied}
-    untrained = (key for key, parameter in algorithm.named_parameters() if id(parameter) not in filled)
+    untrained = (
+        key
+        for key, parameter in algorithm.named_parameters()
+        if parameter.requires_grad and id(parameter) not in filled
+    )
     return list(dict.fromkeys(map(_part_name, untrained)))
 
 

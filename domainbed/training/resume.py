@@ -298,7 +298,7 @@ def _pickling_error(contents: Any) -> Exception | None:
 
 def _move_from_cpu(algorithm: nn.Module, device: torch.device) -> None:
     """`Module.to`, and what it misses: optimisers' state, and modules and real tensors in plain attributes."""
-    held = list(_reachable(algorithm, set()))
+    held = list(reachable(algorithm, set()))
     for value in held:
         if isinstance(value, nn.Module):
             value.to(device)
@@ -309,7 +309,7 @@ def _move_from_cpu(algorithm: nn.Module, device: torch.device) -> None:
             value.load_state_dict(value.state_dict())  # which puts the state beside its parameters
 
 
-def _reachable(value: Any, seen: set[int]) -> Iterator[Any]:
+def reachable(value: Any, seen: set[int]) -> Iterator[Any]:
     """`value`, and then what it holds if it is a module or a container."""
     if id(value) in seen:
         return
@@ -318,4 +318,4 @@ def _reachable(value: Any, seen: set[int]) -> Iterator[Any]:
     members = vars(value) if isinstance(value, nn.Module) else value
     if isinstance(members, dict | list | tuple):
         for member in list(members.values() if isinstance(members, dict) else members):
-            yield from _reachable(member, seen)
+            yield from reachable(member, seen)

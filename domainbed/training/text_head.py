@@ -16,10 +16,11 @@ from domainbed.algorithms.classical import Classical
 from domainbed.errors import DomainBedError, note
 from domainbed.hparams import HParams
 from domainbed.hparams.defaults import PROMPT
-from domainbed.networks.class_texts import class_texts, text_head
+from domainbed.networks.class_texts import NoTextHead, class_texts, text_head
 from domainbed.system.randomness import separate_streams
 from domainbed.training.data import Data
 from domainbed.training.evaluation import Snapshot, evaluating
+from domainbed.training.resume import reachable
 from domainbed.training.splits import Split
 
 _PROBES = 8
@@ -30,36 +31,35 @@ def start_from_text(algorithm: Any, source: Split, data: Data, hparams: HParams)
     is_needed, name = isinstance(algorithm, ZeroShot), type(algorithm).__name__
     if not (is_needed or hparams.get("text_head")) or isinstance(algorithm, Classical):
         return
-    with separate_streams(0):
-        head = _head(algorithm, data, hparams)
-    if head is None and is_needed:
-        raise DomainBedError(
-            f"ZeroShot needs the classes' names embedded by an image-text model, and {data.name} has none. Make "
-            "features with `prepare --features hf:google/siglip-base-patch16-224`, or name that as `backbone`."
-        )
-    if head is not None:
+    try:
+        with separate_streams(0):
+            head = _head(algorithm, data, hparams)
         x = source.inputs(torch.linspace(0, len(source) - 1, _PROBES).long()).contiguous()
-        if not _install(algorithm.to(x.device), head.to(x.device), x):
-            note(
-                f"{name} cannot predict as the head from text on this network, so it starts from random weights."
-            )
+        _install(algorithm.to(x.device), head.to(x.device), x)
+    except NoTextHead as why:
+        if is_needed:
+            raise DomainBedError(f"ZeroShot needs a head from text, and {why}.") from None
+        note(f"{name} starts from random weights and not from text, as {why}.")
 
 
-def _head(algorithm: nn.Module, data: Data, hparams: HParams) -> Tensor | None:
+def _head(algorithm: nn.Module, data: Data, hparams: HParams) -> Tensor:
     if (stored := data.attribute("text_head")) is not None:
         return stored
+    if (data.attribute("preprocessing") or {}).get("joint"):
+        raise NoTextHead(f"{data.name} has no names for its classes: prepare it with --class_texts")
     if not any(getattr(module, "joint", False) is True for module in algorithm.modules()):
-        return None
+        raise NoTextHead("there is no backbone with a text tower, such as hf:google/siglip-base-patch16-224")
     texts = class_texts(list(map(str, data.attribute("class_names") or range(data.num_classes))), {})
     return text_head(hparams["backbone"], texts, [hparams.get("text_prompt", PROMPT)])
 
 
 @torch.no_grad()
-def _install(algorithm: Any, head: Tensor, x: Tensor) -> bool:
-    """False, with the weights as they were, if that does not give the head's predictions."""
+def _install(algorithm: Any, head: Tensor, x: Tensor) -> None:
+    """If that does not give the head's predictions, the weights stay as they were."""
+    misfit = NoTextHead("its network does not pass the backbone's features on to a classifier")
     (classes, width), (featurizer, features, layers, _) = head.shape, _watch(algorithm, x)
     if not layers or layers[0].weight.shape[1] < width or any(len(each.weight) < classes for each in layers):
-        return False
+        raise misfit
     scale, shift = (
         torch.as_tensor(each).to(x.device).expand(features.shape[1])[:width] for each in featurizer.to_unit()
     )
@@ -69,24 +69,23 @@ def _install(algorithm: Any, head: Tensor, x: Tensor) -> bool:
     passing = (torch.eye(classes), torch.zeros(classes))
     starts = itertools.chain([(head * scale, head @ shift)], itertools.repeat(passing))
 
-    # A moving average or an adversary that began as a copy stays one.
-    twins = [
-        [each for each in _dense_layers(algorithm) if torch.equal(each.weight, own.weight)] for own in layers
-    ]
-    before = [(each, each.clone()) for same in twins for layer in same for each in layer.parameters()]
-    for same, (weight, bias) in zip(twins, starts):
-        for layer in same:
-            layer.weight[:classes] = 0
-            layer.weight[:classes, : weight.shape[1]] = weight
-            if getattr(layer, "bias", None) is not None:
-                layer.bias[:classes] = bias
+    before = [(each, each.clone()) for layer in layers for each in layer.parameters(recurse=False)]
+    for layer, (weight, bias) in zip(layers, starts):
+        layer.weight[:classes] = 0
+        layer.weight[:classes, : weight.shape[1]] = weight
+        if getattr(layer, "bias", None) is not None:
+            layer.bias[:classes] = bias
     expected = (features[:, :width] * scale + shift) @ head.T
     chosen = expected.gather(1, _watch(algorithm, x)[3].argmax(1, keepdim=True))
-    if torch.allclose(chosen, expected.amax(1, keepdim=True), atol=1e-2):
-        return True
-    for parameter, values in before:
-        parameter.copy_(values)
-    return False
+    if not torch.allclose(chosen, expected.amax(1, keepdim=True), atol=1e-2):
+        for parameter, values in before:
+            parameter.copy_(values)
+        raise misfit
+    # A moving average, an adversary or an anchor that began as a copy stays one. Zeros are no sign of that.
+    for held in (each for each in reachable(algorithm, set()) if isinstance(each, Tensor)):
+        for parameter, values in before:
+            if values.any() and held.dtype == values.dtype and torch.equal(held, values.to(held.device)):
+                held.copy_(parameter)
 
 
 def _centre(rows: Tensor) -> Tensor:

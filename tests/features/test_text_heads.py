@@ -1,5 +1,6 @@
 """Heads from the classes' names, against what transformers computes."""
 
+import contextlib
 import os
 import tarfile
 from pathlib import Path
@@ -18,7 +19,7 @@ from domainbed.features.embedder import Embedder
 from domainbed.formats import pixels as imagenet
 from domainbed.model_files import read_model_file, restore_algorithm
 from domainbed.networks import hugging_face
-from domainbed.networks.class_texts import class_texts
+from domainbed.networks.class_texts import NoTextHead, class_texts
 from domainbed.runs.config import TrainConfig
 from domainbed.training.data import load_data
 from domainbed.training.initial_weights import build_algorithm
@@ -59,7 +60,7 @@ def test_zero_shot_gives_the_models_probabilities_without_its_text_tower(
 
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
 @pytest.mark.parametrize(
-    ("algorithm", "hparams"), [("ZeroShot", {}), ("ERM", {}), ("CORAL", {"lora_rank": 2})]
+    ("algorithm", "hparams"), [("ZeroShot", {}), ("ERM", {"text_head": True}), ("CORAL", {"lora_rank": 2})]
 )
 def test_a_run_on_images_starts_from_text_too(images, cli, kind, algorithm, hparams):
     expected = theirs(*save_image_text_model(Path(kind), kind), ["a blue", "a red"], images)
@@ -81,7 +82,7 @@ def test_a_run_on_images_starts_from_text_too(images, cli, kind, algorithm, hpar
 def test_a_fine_tuned_tower_makes_features_and_is_not_mixed_up_with_an_ordinary_one(embed, images, cli):
     save_image_text_model(Path("clip"), "clip")
     cli("prepare", "images", "--data_dir", "data", "--name", "Mine")
-    hparams = {"backbone": "hf:clip", "image_size": 32, "batch_size": 2}
+    hparams = {"backbone": "hf:clip", "image_size": 32, "batch_size": 2, "text_head": True}
     train(hparams=hparams)
     assert "16 features" in embed("--backbone_weights", "run/model.pkl", backbone="hf:clip", name="Tuned")
     with pytest.raises(DomainBedError, match='"text_head": true'):
@@ -108,6 +109,9 @@ def test_new_texts_reuse_the_features_and_change_the_fingerprint(embed, images, 
     [
         (["0", "1", "2"], None),
         (["A", "B"], None),
+        (["classA", "class_b"], None),
+        (["1_dollar", "5_dollar", "SmallCoin"], ["1 dollar", "5 dollar", "small coin"]),
+        (["n020-Chihuahua", "n021-Pug"], ["chihuahua", "pug"]),
         (["class_0", "class_1", "class_2"], None),
         (["n01440764", "n01443537"], None),
         (["001.Black_Tern", "002.Sooty_Albatross"], ["black tern", "sooty albatross"]),
@@ -119,16 +123,17 @@ def test_new_texts_reuse_the_features_and_change_the_fingerprint(embed, images, 
     ],
 )
 def test_which_labels_are_names(labels, texts):
-    assert class_texts(labels, {}) == texts
+    with pytest.raises(NoTextHead) if texts is None else contextlib.nullcontext():
+        assert class_texts(labels, {}) == texts
 
 
 def test_numbers_get_an_ordinary_head_until_they_are_named(embed, images):
     save_image_text_model(Path("siglip"), "siglip")
     for domain in Path("images").iterdir():
         (domain / "blue").rename(domain / "0"), (domain / "red").rename(domain / "1")
-    assert "names say nothing" in embed(backbone="hf:siglip")
+    assert "--class_texts" in embed(backbone="hf:siglip")
     assert "text_head" not in train().records()[0]["hparams"]
-    with pytest.raises(DomainBedError, match="ZeroShot needs"):
+    with pytest.raises(DomainBedError, match=r"ZeroShot needs.*--class_texts"):
         train(algorithm="ZeroShot", output_dir="none")
     assert "leaves out the class 1" in embed(
         "--overwrite", "--class_texts", "0=blue", backbone="hf:siglip", status=2
@@ -144,6 +149,7 @@ def test_numbers_get_an_ordinary_head_until_they_are_named(embed, images):
         (["--prompts", "{} " + "a " * 70], "siglip", "64 tokens"),
         (["--class_texts", "bleu=sky"], "siglip", "Did you mean blue?"),
         (["--class_texts", "blue=red"], "siglip", "two classes"),
+        (["--class_texts", "blue=C++", "red=C#"], "siglip", "two classes"),
         (["--prompts", "a {}"], "dinov2", "text tower"),
         (["--prompts", "a {}"], "clip", "tokenizer"),
     ],
@@ -215,6 +221,24 @@ def test_guided_algorithms_and_ads_have_features_to_change(made_up, algorithm):
     features = restore_algorithm(read_model_file("run/model.pkl")).featurizer(x)
     assert not torch.allclose(features, x * 32**0.5, atol=1e-4)
     assert not run.records()[-1].get("pareto_skipped")
+
+
+def test_a_copy_of_the_first_weights_is_of_the_head_and_a_prompt_cannot_be_ignored(made_up):
+    class Anchored(algorithms.ERM):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.anchors = [each.detach().clone() for each in self.parameters()]
+
+        def penalties(self, batch):
+            return {
+                "anchor": sum(
+                    (own - first).square().sum() for own, first in zip(self.parameters(), self.anchors)
+                )
+            }
+
+    assert train(data_dir=made_up[0], algorithm="Anchored").records()[0]["anchor_loss"] == 0
+    with pytest.raises(DomainBedError, match="--prompts"):
+        train(data_dir=made_up[0], hparams={"text_prompt": "a {}"}, output_dir="other")
 
 
 def test_real_siglip_gives_transformers_probabilities(shared, cli):

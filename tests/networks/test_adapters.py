@@ -1,5 +1,6 @@
 """`lora_rank`, and leaning on the first weights."""
 
+import json
 import os
 from pathlib import Path
 
@@ -77,11 +78,27 @@ def test_an_export_checks_its_backbone_and_follows_it(cli):
         train({"backbone": "test_vit", "backbone_weights": "run/model.pkl"}, "other")
 
 
-def test_a_run_starts_from_anothers_adapters():
+@pytest.mark.parametrize("unmoved", [{"lr": 0}, {"first_weights_share": 1}])
+def test_a_run_starts_from_anothers_adapters(unmoved, capsys):
     first = restore_algorithm(train(VIT))
-    assert torch.equal(
-        restore_algorithm(train(VIT | {"lr": 0}, "next", init_from="run")).predict(X), first.predict(X)
-    )
+    again = restore_algorithm(train(VIT | unmoved, "next", init_from="run"))
+    assert torch.equal(again.predict(X), first.predict(X))
+    assert "untrained" not in "".join(capsys.readouterr())
+
+
+def test_frozen_weights_that_an_algorithm_changes_are_kept():
+    algorithm, new = (algorithms.ERM((3, 32, 32), 2, 1, VIT | {"lr": 0.01}) for _ in range(2))
+    before = algorithm.state_dict().keys()
+    algorithm.featurizer.network.norm.requires_grad_(True)
+    algorithm.update([(X, torch.tensor([0, 1, 0, 1]))])
+    state = algorithm.requires_grad_(False).state_dict()
+    assert {key.rpartition("network.")[2] for key in state.keys() - before} >= {"norm.weight", "norm.bias"}
+    new.load_state_dict(state)
+    assert torch.equal(new.predict(X), algorithm.predict(X))
+
+
+def test_check_algorithm_takes_a_backbone_with_adapters(cli):
+    assert " 0 failed" in cli("check_algorithm", "ERM", "--hparams", json.dumps(VIT))
 
 
 def test_random_weights_are_made_again():
@@ -116,7 +133,6 @@ def stepped(name):
         "optd_size": 8,
     }
     hparams |= {
-        "network": "ResNet",
         "tau": 0.5,
         "gile_width": 16,
         "mlp_width": 8,
@@ -167,7 +183,7 @@ def test_adapters_have_their_own_learning_rate_and_need_images():
         data_dir="data", dataset="PACS", hparams=VIT | {"image_size": 32}, steps=1, output_dir="r"
     )
     assert run.records()[0]["hparams"]["lr"] == 5e-4
-    with pytest.raises(DomainBedError, match="needs images"):
+    with pytest.raises(DomainBedError, match=r"lora_rank.*image"):
         domainbed.train(dataset="SimulatedWearable", hparams={"lora_rank": 2}, output_dir="other")
 
 
