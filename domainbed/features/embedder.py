@@ -38,7 +38,7 @@ from domainbed.networks.backbones import (
     signature_pattern,
     to_own_statistics,
 )
-from domainbed.networks.class_texts import NoTextHead, check_prompts, class_texts, text_head
+from domainbed.networks.class_texts import NoHead, check_prompts, class_texts, text_head
 from domainbed.preparing import summary
 from domainbed.preparing.checks import check_store
 from domainbed.preparing.writing import check_destination, prepare
@@ -319,7 +319,7 @@ def _add_text_head(
     try:
         texts = class_texts(labels, described)
         writer.add_text_head(text_head(embedder.embedding.backbone, texts, prompts).numpy())
-    except NoTextHead as why:
+    except NoHead as why:
         problem = (
             f"there is no head from text, as {why}. --class_texts LABEL=WORDS gives classes other names."
         )

@@ -118,8 +118,8 @@ TEXT_FEATURES = {
     "network": HParam("ResidualMLP"),
     "lr": HParam(1e-4, log_uniform(-4.5, -3.5), at_least=0),  # a higher one soon forgets the head
 }
-# Adapters start at zero and are few, so they take ten times the rate of fine-tuning.
-ADAPTER_LR = HParam(5e-4, log_uniform(-4, -3), at_least=0)
+# Adapters start at zero and are few, so they take a higher rate than fine-tuning does.
+ADAPTER_LR = HParam(2e-4, log_uniform(-4.5, -3.3), at_least=0)
 
 
 PAPERS_OPTD = {"optd_mix": "Linear", "optd_away": 0.0, "optd_shift": 0.0}

@@ -14,8 +14,8 @@ from domainbed.networks import hugging_face
 _MOST_TEXTS = 100_000
 
 
-class NoTextHead(DomainBedError):
-    """Why there is none. Unless the user has asked for one, an ordinary head takes its place."""
+class NoHead(DomainBedError):
+    """Why a run cannot start from a ready head. Unless the user needs that one, another takes its place."""
 
 
 def check_prompts(prompts: Sequence[str]) -> None:
@@ -37,7 +37,7 @@ def class_texts(labels: Sequence[str], given: Mapping[str, str]) -> list[str]:
     texts = [given.get(label, text).strip().lower() for label, text in zip(labels, own)]
     words = [" ".join(re.findall(r"[^\W\d]{2,}|[^\0-\x7f]", text)) for text in texts]
     if not given and len(set(filter(None, words))) <= max(1, len(labels) / 2):
-        raise NoTextHead("the classes' labels are codes, and not names")
+        raise NoHead("the classes' labels are codes, and not names")
     for label, said in zip(labels, words):
         if given and not (said or label in given):
             raise DomainBedError(f"--class_texts leaves out the class {label}, whose label says nothing.")
@@ -48,7 +48,7 @@ def text_head(backbone: str, texts: Sequence[str], prompts: Sequence[str]) -> Te
     """(class, feature). Its products with an image's unit features are the backbone's own logits."""
     check_prompts(prompts)
     if not hugging_face.has_tokenizer(backbone):
-        raise NoTextHead(f"{backbone} has no tokenizer")
+        raise NoHead(f"{backbone} has no tokenizer")
     if len(texts) * len(prompts) > _MOST_TEXTS:
         raise DomainBedError(f"classes times prompts may be at most {_MOST_TEXTS:,}: give fewer prompts.")
     sentences = [prompt.replace("{}", text) for text in texts for prompt in prompts]
@@ -57,5 +57,5 @@ def text_head(backbone: str, texts: Sequence[str], prompts: Sequence[str]) -> Te
     firsts: dict[bytes, int] = {}
     for place, row in enumerate(head.numpy()):
         if (first := firsts.setdefault(row.tobytes(), place)) != place:
-            raise NoTextHead(f'the backbone reads two classes alike, "{texts[first]}" and "{texts[place]}"')
+            raise NoHead(f'the backbone reads two classes alike, "{texts[first]}" and "{texts[place]}"')
     return head

@@ -135,6 +135,8 @@ class DinoV2(Network, self_contained=True):
         features.append(self.network.norm(tokens[:, 1:]).mean(1))
         return self.activation(self.dropout(torch.cat(features, 1)))
 
+    to_unit = ResNet.to_unit
+
     def _embed(self, x: Tensor) -> Tensor:
         patches = self.network.patch_embed.proj(x)
         table = self.network.pos_embed

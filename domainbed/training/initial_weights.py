@@ -15,16 +15,21 @@ from domainbed.runs.config import TrainConfig
 from domainbed.system.randomness import seed_streams, separate_streams
 from domainbed.system.seeds import seed_hash
 from domainbed.training.data import Data
+from domainbed.training.first_head import start_head
 from domainbed.training.init_from import load_initial_weights
 from domainbed.training.splits import Split
-from domainbed.training.text_head import start_from_text
 
 _CHUNK = 64
 _LEAST_FEATURE_DEVIATION = 0.1  # of the median feature's
 
 
 def build_algorithm(
-    algorithm_class: Any, config: TrainConfig, hparams: HParams, data: Data, training: Sequence[Split]
+    algorithm_class: Any,
+    config: TrainConfig,
+    hparams: HParams,
+    data: Data,
+    training: Sequence[Split],
+    rehearsing: bool = False,
 ) -> Any:
     """The algorithm as it is before step 0."""
     # Seeded anew, so that no weight depends on how many draws the target's data took.
@@ -35,7 +40,7 @@ def build_algorithm(
     )
     if hparams.get("standardize", True):
         fit_standardization(algorithm, training, data)
-    start_from_text(algorithm, training[0], data, hparams)
+    start_head(algorithm, training, data, hparams, may_fit=not (rehearsing or config.init_from))
     load_initial_weights(algorithm, config, data, hparams)
     return algorithm
 

@@ -182,4 +182,4 @@ def rehearse(config: TrainConfig) -> None:
         data = load_data(config, resolved.dataset_class, hparams)
         splits = make_splits(data, config, torch.device("cpu"))
         with_mixing(splits.training, hparams)
-        build_algorithm(resolved.algorithm_class, config, hparams, data, splits.training)
+        build_algorithm(resolved.algorithm_class, config, hparams, data, splits.training, rehearsing=True)

@@ -19,7 +19,7 @@ from domainbed.features.embedder import Embedder
 from domainbed.formats import pixels as imagenet
 from domainbed.model_files import read_model_file, restore_algorithm
 from domainbed.networks import hugging_face
-from domainbed.networks.class_texts import NoTextHead, class_texts
+from domainbed.networks.class_texts import NoHead, class_texts
 from domainbed.runs.config import TrainConfig
 from domainbed.training.data import load_data
 from domainbed.training.initial_weights import build_algorithm
@@ -123,7 +123,7 @@ def test_new_texts_reuse_the_features_and_change_the_fingerprint(embed, images, 
     ],
 )
 def test_which_labels_are_names(labels, texts):
-    with pytest.raises(NoTextHead) if texts is None else contextlib.nullcontext():
+    with pytest.raises(NoHead) if texts is None else contextlib.nullcontext():
         assert class_texts(labels, {}) == texts
 
 

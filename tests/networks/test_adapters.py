@@ -13,6 +13,7 @@ from domainbed import algorithms, catalog, hparams_registry, networks
 from domainbed.errors import DomainBedError
 from domainbed.model_files import read_model_file, restore_algorithm
 from domainbed.networks import adapters
+from domainbed.runs.folder import RunFolder
 from domainbed.training.loop import Interrupted
 from tests.tiny_backbones import save_timm, save_transformer, write_images
 
@@ -101,6 +102,13 @@ def test_check_algorithm_takes_a_backbone_with_adapters(cli):
     assert " 0 failed" in cli("check_algorithm", "ERM", "--hparams", json.dumps(VIT))
 
 
+@pytest.mark.parametrize("algorithm", ["ERM", "ADS", "SagNet"])
+def test_the_head_knows_the_sources_before_any_step(algorithm):
+    train(VIT | {"lr": 0}, algorithm=algorithm, steps=1)
+    (record,) = RunFolder("run").records()
+    assert record["env0_in_acc"] == record["env0_out_acc"] == 1  # red against blue, in the target
+
+
 def test_random_weights_are_made_again():
     saved = train({"backbone": "test_vit", "backbone_weights": "none", "lora_rank": 1})
     assert torch.equal(restore_algorithm(saved).predict(X), restore_algorithm(saved).predict(X))
@@ -182,7 +190,7 @@ def test_adapters_have_their_own_learning_rate_and_need_images():
     run = domainbed.train(
         data_dir="data", dataset="PACS", hparams=VIT | {"image_size": 32}, steps=1, output_dir="r"
     )
-    assert run.records()[0]["hparams"]["lr"] == 5e-4
+    assert run.records()[0]["hparams"]["lr"] == 2e-4
     with pytest.raises(DomainBedError, match=r"lora_rank.*image"):
         domainbed.train(dataset="SimulatedWearable", hparams={"lora_rank": 2}, output_dir="other")
 

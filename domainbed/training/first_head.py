@@ -1,54 +1,93 @@
-"""Giving a new algorithm the weights with which it predicts as the head from text does.
+"""Giving a new algorithm a classifier that already works: from text, or else, under adapters, a fitted one.
 
+A random classifier's gradients would wreck pretrained features before it had learned to read them.
 Algorithms build their classifiers in many ways, so the layers are found by watching one prediction. The first
 gets the head's weights, and each later one passes the classes' logits on.
 """
 
 import contextlib
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from domainbed.algorithms import ZeroShot
 from domainbed.algorithms.classical import Classical
 from domainbed.errors import DomainBedError, note
 from domainbed.hparams import HParams
 from domainbed.hparams.defaults import PROMPT
-from domainbed.networks.class_texts import NoTextHead, class_texts, text_head
+from domainbed.networks.class_texts import NoHead, class_texts, text_head
 from domainbed.system.randomness import separate_streams
 from domainbed.training.data import Data
 from domainbed.training.evaluation import Snapshot, evaluating
 from domainbed.training.resume import reachable
-from domainbed.training.splits import Split
+from domainbed.training.splits import Split, SplitPool
 
+_MISFIT = "its network does not pass the backbone's features on to a classifier"
 _PROBES = 8
+_FITTED_ON, _LEAST_OF_A_CLASS = 512, 16  # examples
+_LOGISTIC_C = 30  # for features whose mean length is 1
 
 
-def start_from_text(algorithm: Any, source: Split, data: Data, hparams: HParams) -> None:
-    """If the run has a head from text. The algorithm's standardisation is already fitted."""
-    is_needed, name = isinstance(algorithm, ZeroShot), type(algorithm).__name__
-    if not (is_needed or hparams.get("text_head")) or isinstance(algorithm, Classical):
+def start_head(
+    algorithm: Any, training: Sequence[Split], data: Data, hparams: HParams, may_fit: bool
+) -> None:
+    """The algorithm's standardisation is already fitted. `may_fit` allows a pass over some hundreds of images."""
+    is_needed, pool = isinstance(algorithm, ZeroShot), SplitPool(training)
+    from_text = is_needed or (hparams.get("text_head") and not isinstance(algorithm, Classical))
+    fits = hparams.get("lora_rank") and may_fit
+    if not (from_text or fits):
         return
-    try:
-        with separate_streams(0):
-            head = _head(algorithm, data, hparams)
-        x = source.inputs(torch.linspace(0, len(source) - 1, _PROBES).long()).contiguous()
-        _install(algorithm.to(x.device), head.to(x.device), x)
-    except NoTextHead as why:
-        if is_needed:
-            raise DomainBedError(f"ZeroShot needs a head from text, and {why}.") from None
-        note(f"{name} starts from random weights and not from text, as {why}.")
+    x = pool.inputs(torch.linspace(0, len(pool) - 1, _PROBES).long()).contiguous()
+    algorithm.to(x.device)
+    if from_text:
+        try:
+            with separate_streams(0):
+                return _install(algorithm, _text_head(algorithm, data, hparams).to(x.device), x)
+        except NoHead as why:
+            if is_needed:
+                raise DomainBedError(f"ZeroShot needs a head from text, and {why}.") from None
+            note(f"{type(algorithm).__name__} does not start from a head from text, as {why}.")
+    if fits:
+        try:
+            _install(algorithm, _fitted_head(algorithm, pool, data.num_classes).to(x.device), x)
+        except NoHead as why:
+            note(f"the classifier of {type(algorithm).__name__} starts from random weights, as {why}.")
 
 
-def _head(algorithm: nn.Module, data: Data, hparams: HParams) -> Tensor:
+def _fitted_head(algorithm: Any, pool: SplitPool, classes: int) -> Tensor:
+    """A logistic regression on the frozen features of some training examples, as many of each class."""
+    from sklearn.linear_model import LogisticRegression
+
+    order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
+    each = max(_LEAST_OF_A_CLASS, _FITTED_ON // classes)
+    chosen = torch.cat([order[pool.labels[order] == label][:each] for label in range(classes)]).sort().values
+    if (featurizer := _watch(algorithm, pool.inputs(chosen[:_PROBES]).contiguous())[0]) is None:
+        raise NoHead(_MISFIT)
+    if len(pool.labels.unique()) < 2:
+        raise NoHead("the sources hold one class")
+    parts = [_watch(algorithm, pool.inputs(some).contiguous())[1] for some in chosen.split(_PROBES)]
+    features = torch.cat(parts).cpu().double() * featurizer.to_unit()[0]
+    length = features.norm(dim=1).mean()
+    model = LogisticRegression(C=_LOGISTIC_C, fit_intercept=False, max_iter=1000)
+    weights = torch.from_numpy(model.fit(features / length, pool.labels[chosen]).coef_) / length
+    weights = torch.cat([-weights, weights]) / 2 if len(weights) == 1 else weights
+    head = torch.zeros(classes, features.shape[1])
+    # Rows of one length, as those from text are.
+    head[model.classes_] = (F.normalize(weights, dim=1) * weights.norm(dim=1).mean()).float()
+    return head
+
+
+def _text_head(algorithm: nn.Module, data: Data, hparams: HParams) -> Tensor:
     if (stored := data.attribute("text_head")) is not None:
         return stored
     if (data.attribute("preprocessing") or {}).get("joint"):
-        raise NoTextHead(f"{data.name} has no names for its classes: prepare it with --class_texts")
+        raise NoHead(f"{data.name} has no names for its classes: prepare it with --class_texts")
     if not any(getattr(module, "joint", False) is True for module in algorithm.modules()):
-        raise NoTextHead("there is no backbone with a text tower, such as hf:google/siglip-base-patch16-224")
+        raise NoHead("there is no backbone with a text tower, such as hf:google/siglip-base-patch16-224")
     texts = class_texts(list(map(str, data.attribute("class_names") or range(data.num_classes))), {})
     return text_head(hparams["backbone"], texts, [hparams.get("text_prompt", PROMPT)])
 
@@ -56,10 +95,9 @@ def _head(algorithm: nn.Module, data: Data, hparams: HParams) -> Tensor:
 @torch.no_grad()
 def _install(algorithm: Any, head: Tensor, x: Tensor) -> None:
     """If that does not give the head's predictions, the weights stay as they were."""
-    misfit = NoTextHead("its network does not pass the backbone's features on to a classifier")
     (classes, width), (featurizer, features, layers, _) = head.shape, _watch(algorithm, x)
     if not layers or layers[0].weight.shape[1] < width or any(len(each.weight) < classes for each in layers):
-        raise misfit
+        raise NoHead(_MISFIT)
     scale, shift = (
         torch.as_tensor(each).to(x.device).expand(features.shape[1])[:width] for each in featurizer.to_unit()
     )
@@ -80,7 +118,7 @@ def _install(algorithm: Any, head: Tensor, x: Tensor) -> None:
     if not torch.allclose(chosen, expected.amax(1, keepdim=True), atol=1e-2):
         for parameter, values in before:
             parameter.copy_(values)
-        raise misfit
+        raise NoHead(_MISFIT)
     # A moving average, an adversary or an anchor that began as a copy stays one. Zeros are no sign of that.
     for held in (each for each in reachable(algorithm, set()) if isinstance(each, Tensor)):
         for parameter, values in before:
