@@ -29,7 +29,7 @@ from domainbed.training.splits import Split, SplitPool
 _MISFIT = "its network does not pass the backbone's features on to a classifier"
 _PROBES = 8
 _FITTED_ON, _LEAST_OF_A_CLASS = 512, 16  # examples
-_LOGISTIC_C = 30  # for features whose mean length is 1
+_LOGISTIC_C = 5  # for centred features whose mean length is 1
 
 
 def start_head(
@@ -46,20 +46,20 @@ def start_head(
     if from_text:
         try:
             with separate_streams(0):
-                return _install(algorithm, _text_head(algorithm, data, hparams).to(x.device), x)
+                return _install(algorithm, x, _text_head(algorithm, data, hparams))
         except NoHead as why:
             if is_needed:
                 raise DomainBedError(f"ZeroShot needs a head from text, and {why}.") from None
             note(f"{type(algorithm).__name__} does not start from a head from text, as {why}.")
     if fits:
         try:
-            _install(algorithm, _fitted_head(algorithm, pool, data.num_classes).to(x.device), x)
+            _install(algorithm, x, *_fitted_head(algorithm, pool, data.num_classes))
         except NoHead as why:
             note(f"the classifier of {type(algorithm).__name__} starts from random weights, as {why}.")
 
 
-def _fitted_head(algorithm: Any, pool: SplitPool, classes: int) -> Tensor:
-    """A logistic regression on the frozen features of some training examples, as many of each class."""
+def _fitted_head(algorithm: Any, pool: SplitPool, classes: int) -> tuple[Tensor, Tensor]:
+    """A logistic regression on the frozen features of some training examples, as many of each class; their mean."""
     from sklearn.linear_model import LogisticRegression
 
     order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
@@ -71,14 +71,15 @@ def _fitted_head(algorithm: Any, pool: SplitPool, classes: int) -> Tensor:
         raise NoHead("the sources hold one class")
     parts = [_watch(algorithm, pool.inputs(some).contiguous())[1] for some in chosen.split(_PROBES)]
     features = torch.cat(parts).cpu().double() * featurizer.to_unit()[0]
-    length = features.norm(dim=1).mean()
+    features = features - (mean := features.mean(0))
+    length = features.norm(dim=1).mean().clamp(min=1e-12)
     model = LogisticRegression(C=_LOGISTIC_C, fit_intercept=False, max_iter=1000)
     weights = torch.from_numpy(model.fit(features / length, pool.labels[chosen]).coef_) / length
     weights = torch.cat([-weights, weights]) / 2 if len(weights) == 1 else weights
     head = torch.zeros(classes, features.shape[1])
     # Rows of one length, as those from text are.
     head[model.classes_] = (F.normalize(weights, dim=1) * weights.norm(dim=1).mean()).float()
-    return head
+    return head, mean.float()
 
 
 def _text_head(algorithm: nn.Module, data: Data, hparams: HParams) -> Tensor:
@@ -93,14 +94,17 @@ def _text_head(algorithm: nn.Module, data: Data, hparams: HParams) -> Tensor:
 
 
 @torch.no_grad()
-def _install(algorithm: Any, head: Tensor, x: Tensor) -> None:
-    """If that does not give the head's predictions, the weights stay as they were."""
+def _install(algorithm: Any, x: Tensor, head: Tensor, origin: Tensor | None = None) -> None:
+    """The logits are to be `head` times the features less `origin`. If they are not on `x`, nothing changes."""
+    head = head.to(x.device)
     (classes, width), (featurizer, features, layers, _) = head.shape, _watch(algorithm, x)
     if not layers or layers[0].weight.shape[1] < width or any(len(each.weight) < classes for each in layers):
         raise NoHead(_MISFIT)
     scale, shift = (
         torch.as_tensor(each).to(x.device).expand(features.shape[1])[:width] for each in featurizer.to_unit()
     )
+    if origin is not None and getattr(layers[0], "bias", None) is not None:
+        shift = shift - origin.to(x.device)
     # Taking one vector from all rows changes no probability. Equal lengths suit a cosine classifier, and logits
     # that add up to zero keep their largest through a ReLU.
     head = head - (_centre(head) if len(layers) == 1 else head.mean(0))
