@@ -28,14 +28,14 @@ from domainbed.training.splits import Split, SplitPool
 
 _MISFIT = "its network does not pass the backbone's features on to a classifier"
 _PROBES = 8
-_FITTED_ON, _LEAST_OF_A_CLASS = 512, 16  # examples
+_FITTED_ON, _LEAST_OF_A_CLASS = 2048, 16  # examples
 _LOGISTIC_C = 5  # for centred features whose mean length is 1
 
 
 def start_head(
     algorithm: Any, training: Sequence[Split], data: Data, hparams: HParams, may_fit: bool
 ) -> None:
-    """The algorithm's standardisation is already fitted. `may_fit` allows a pass over some hundreds of images."""
+    """The algorithm's standardisation is already fitted. `may_fit` allows a pass over some thousands of images."""
     is_needed, pool = isinstance(algorithm, ZeroShot), SplitPool(training)
     from_text = is_needed or (hparams.get("text_head") and not isinstance(algorithm, Classical))
     fits = hparams.get("lora_rank") and may_fit
@@ -59,7 +59,7 @@ def start_head(
 
 
 def _fitted_head(algorithm: Any, pool: SplitPool, classes: int) -> tuple[Tensor, Tensor]:
-    """A logistic regression on the frozen features of some training examples, as many of each class; their mean."""
+    """A logistic regression on the frozen features of some training examples, as weights and offsets."""
     from sklearn.linear_model import LogisticRegression
 
     order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))
@@ -73,13 +73,13 @@ def _fitted_head(algorithm: Any, pool: SplitPool, classes: int) -> tuple[Tensor,
     features = torch.cat(parts).cpu().double() * featurizer.to_unit()[0]
     features = features - (mean := features.mean(0))
     length = features.norm(dim=1).mean().clamp(min=1e-12)
-    model = LogisticRegression(C=_LOGISTIC_C, fit_intercept=False, max_iter=1000)
-    weights = torch.from_numpy(model.fit(features / length, pool.labels[chosen]).coef_) / length
-    weights = torch.cat([-weights, weights]) / 2 if len(weights) == 1 else weights
-    head = torch.zeros(classes, features.shape[1])
-    # Rows of one length, as those from text are.
-    head[model.classes_] = (F.normalize(weights, dim=1) * weights.norm(dim=1).mean()).float()
-    return head, mean.float()
+    model = LogisticRegression(C=_LOGISTIC_C, max_iter=1000).fit(features / length, pool.labels[chosen])
+    weights = torch.from_numpy(model.coef_) / length
+    # Of two classes, scikit-learn gives only the second a logit.
+    seen = torch.from_numpy(model.classes_[-len(weights) :])
+    head, offsets = torch.zeros(classes, features.shape[1]), torch.zeros(classes)
+    head[seen], offsets[seen] = weights.float(), (torch.from_numpy(model.intercept_) - weights @ mean).float()
+    return head, offsets
 
 
 def _text_head(algorithm: nn.Module, data: Data, hparams: HParams) -> Tensor:
@@ -94,8 +94,8 @@ def _text_head(algorithm: nn.Module, data: Data, hparams: HParams) -> Tensor:
 
 
 @torch.no_grad()
-def _install(algorithm: Any, x: Tensor, head: Tensor, origin: Tensor | None = None) -> None:
-    """The logits are to be `head` times the features less `origin`. If they are not on `x`, nothing changes."""
+def _install(algorithm: Any, x: Tensor, head: Tensor, offsets: Tensor | None = None) -> None:
+    """The logits are to be `head` times the features, plus `offsets`. If they are not on `x`, nothing changes."""
     head = head.to(x.device)
     (classes, width), (featurizer, features, layers, _) = head.shape, _watch(algorithm, x)
     if not layers or layers[0].weight.shape[1] < width or any(len(each.weight) < classes for each in layers):
@@ -103,13 +103,14 @@ def _install(algorithm: Any, x: Tensor, head: Tensor, origin: Tensor | None = No
     scale, shift = (
         torch.as_tensor(each).to(x.device).expand(features.shape[1])[:width] for each in featurizer.to_unit()
     )
-    if origin is not None and getattr(layers[0], "bias", None) is not None:
-        shift = shift - origin.to(x.device)
+    if offsets is None or getattr(layers[0], "bias", None) is None:  # as in a cosine classifier
+        head, offsets = F.normalize(head, dim=1) * head.norm(dim=1).mean(), head.new_zeros(classes)
     # Taking one vector from all rows changes no probability. Equal lengths suit a cosine classifier, and logits
     # that add up to zero keep their largest through a ReLU.
     head = head - (_centre(head) if len(layers) == 1 else head.mean(0))
+    offsets = (offsets - offsets.mean()).to(x.device)
     passing = (torch.eye(classes), torch.zeros(classes))
-    starts = itertools.chain([(head * scale, head @ shift)], itertools.repeat(passing))
+    starts = itertools.chain([(head * scale, head @ shift + offsets)], itertools.repeat(passing))
 
     before = [(each, each.clone()) for layer in layers for each in layer.parameters(recurse=False)]
     for layer, (weight, bias) in zip(layers, starts):
@@ -117,7 +118,7 @@ def _install(algorithm: Any, x: Tensor, head: Tensor, origin: Tensor | None = No
         layer.weight[:classes, : weight.shape[1]] = weight
         if getattr(layer, "bias", None) is not None:
             layer.bias[:classes] = bias
-    expected = (features[:, :width] * scale + shift) @ head.T
+    expected = (features[:, :width] * scale + shift) @ head.T + offsets
     chosen = expected.gather(1, _watch(algorithm, x)[3].argmax(1, keepdim=True))
     if not torch.allclose(chosen, expected.amax(1, keepdim=True), atol=1e-2):
         for parameter, values in before:
