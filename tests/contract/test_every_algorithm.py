@@ -44,7 +44,7 @@ def test_no_built_in_algorithm_is_left_out():
     apart = {
         "Algorithm",
         "ParetoGuided",
-        *(name for name in catalog.ONE_STEP_ALGORITHMS if name != "ZeroShot"),  # which needs texts
+        *catalog.ONE_STEP_ALGORITHMS,
     }  # the last take no gradient steps to check
     defined = {
         name

@@ -30,7 +30,7 @@ def test_a_weights_file_gives_timms_features_under_its_own_statistics(embed, ima
     assert 1e-4 < np.abs(features("Short") - features()).max() < 0.1
 
 
-@pytest.mark.parametrize("kind", ["dinov2", "dinov2_with_registers", "clip", "siglip"])
+@pytest.mark.parametrize("kind", ["dinov2", "dinov2_with_registers"])
 def test_transformers_models_give_their_pooled_features(embed, images, tmp_path, kind):
     tower = save_transformer(tmp_path / kind, kind)
     embed(backbone=f"hf:{kind}")

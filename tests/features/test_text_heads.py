@@ -51,6 +51,7 @@ def test_zero_shot_gives_the_models_probabilities_without_its_text_tower(
     )
     embed(backbone=f"hf:{kind}")
     np.testing.assert_allclose(Store.open("data/Mine").inputs(0), expected.image_embeds[:6], atol=1e-4)
+    assert "head from text reads" in embed("--image_size", 48, backbone=f"hf:{kind}", name="Larger")
     train(algorithm="ZeroShot", steps=3)
     monkeypatch.delattr(hugging_face, "embed_texts")
     cli("export", "--input_dir", "run", "--output", "m")
@@ -224,7 +225,7 @@ def test_guided_algorithms_and_ads_have_features_to_change(made_up, algorithm):
 
 
 def test_a_copy_of_the_first_weights_is_of_the_head_and_a_prompt_cannot_be_ignored(made_up):
-    class Anchored(algorithms.ERM):
+    class HeldNearStart(algorithms.ERM):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             self.anchors = [each.detach().clone() for each in self.parameters()]
@@ -236,7 +237,7 @@ def test_a_copy_of_the_first_weights_is_of_the_head_and_a_prompt_cannot_be_ignor
                 )
             }
 
-    assert train(data_dir=made_up[0], algorithm="Anchored").records()[0]["anchor_loss"] == 0
+    assert train(data_dir=made_up[0], algorithm="HeldNearStart").records()[0]["anchor_loss"] == 0
     with pytest.raises(DomainBedError, match="--prompts"):
         train(data_dir=made_up[0], hparams={"text_prompt": "a {}"}, output_dir="other")
 

@@ -126,7 +126,12 @@ def test_a_network_adds_its_hyperparameters_and_leaves_the_other_draws():
     ("name", "shape", "hparams", "message"),
     [
         ("PooledCnn1", (3, 20), {}, "Did you mean PooledCNN"),
-        ("PooledCNN", (5,), {}, r"takes windows .* shape \(5,\)\. For those there are MLP, LinearProbe\."),
+        (
+            "PooledCNN",
+            (5,),
+            {},
+            r"takes windows .* shape \(5,\)\. For those there are MLP, LinearProbe, ResidualMLP\.",
+        ),
         ("ResNet", (3, 1, 20), {}, "takes images"),
         ("SensorTransformer", (3, 20), {"transformer_heads": 5}, "multiple of transformer_heads"),
         ("MLP", (3,), {"mlp_width": 16_000, "mlp_depth": 100}, "1,000,000,000 weights"),
