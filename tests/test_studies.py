@@ -97,6 +97,12 @@ def test_the_manuals_tables_are_what_its_commands_print():
         assert table in output
 
 
+def test_the_manuals_figures_for_adapters_are_those_of_the_runs():
+    runs = results_frame(REPOSITORY / "sweeps/results/pacs_adapters.jsonl", selection="iid", test_split="all")
+    means = (100 * runs.groupby("variant").test_acc.mean()).round(1).to_dict()
+    assert means == {"adapters": 93.2, "frozen": 91.8, "random_head": 85.4}
+
+
 def test_the_manuals_table_of_fit_is_what_its_benchmark_prints():
     printed = subprocess.check_output([sys.executable, "benchmarks/first_try.py"], cwd=REPOSITORY, text=True)
     assert printed.count("\n") == 11 and printed in (REPOSITORY / "docs/results.md").read_text()
