@@ -151,10 +151,8 @@ class UnfinishedFeatures:
         os.truncate(self._file, 0)
         atomic.write_json(self._job, job)
         if replaced and not _difference(job, replaced.preprocessing):
-            with (
-                contextlib.suppress(DomainBedError),
-                open(self._file, "ab") as file,
-            ):  # a damaged part is redone
+            # From a damaged part on, the images are embedded again.
+            with contextlib.suppress(DomainBedError), open(self._file, "ab") as file:
                 for env in range(len(replaced.environments)):
                     plain, views = replaced.inputs(env)[:, None], replaced.views(env)
                     (plain if views is None else np.concatenate([plain, views], axis=1)).tofile(file)

@@ -13,17 +13,20 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from domainbed.errors import DomainBedError, import_extra
-from domainbed.networks.backbones import same_signature, signature_of, signature_pattern
+from domainbed.hparams import HParams
+from domainbed.networks.backbones import SIGNATURE, same_signature, signature_of, signature_pattern
 from domainbed.networks.fast_convolutions import is_traced
 from domainbed.networks.sensor_kernels import takes_tangents
 
-SIGNATURE = "adapters.signature"
 _PROJECTIONS = ("qkv", "query", "q_proj", "value", "v_proj")  # timm makes the three in one layer
 
 
-def add_adapters(featurizer: Any, input_shape: Sequence[int], rank: int, name: str) -> None:
+def add_adapters(featurizer: Any, input_shape: Sequence[int], hparams: HParams, name: str) -> None:
     """Freeze `featurizer.network`, the backbone called `name`, and give it adapters that change nothing yet."""
-    peft, backbone = import_extra("peft", "transformers"), featurizer.network
+    for other in ("freeze_backbone", "vit_attn_tune"):
+        if hparams.get(other):
+            raise DomainBedError(f"lora_rank and {other} each say what is trained: set only one.")
+    peft, backbone, rank = import_extra("peft", "transformers"), featurizer.network, hparams["lora_rank"]
     layers = {path: layer for path, layer in backbone.named_modules() if isinstance(layer, nn.Linear)}
     targets = [path for path in layers if path.rpartition(".")[2] in _PROJECTIONS]
     if not targets:

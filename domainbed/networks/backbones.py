@@ -37,6 +37,7 @@ from domainbed.system.randomness import separate_streams
 TORCHVISION = "torchvision:"
 # The architecture of these is read from a config file.
 _REPOSITORY_PREFIXES = ("hf-hub:", "hf_hub:", "local-dir:", hugging_face.PREFIX)
+SIGNATURE = "adapters.signature"  # the key that a model of adapters has in place of its backbone
 _SIGNATURE_LENGTH = 16
 
 _skip_weights = contextvars.ContextVar("skip_weights", default=False)
@@ -315,7 +316,7 @@ def _backbone_of(saved: Mapping[str, Any], file: Path) -> dict[str, Tensor]:
     weights = tensors_under(first_part(saved["model_dict"], FEATURIZER_PATHS), "network")
     if not weights:
         raise DomainBedError(f"{file} is a model without an image backbone: start from it with --init_from.")
-    if "adapters.signature" in weights:
+    if SIGNATURE in weights:
         raise DomainBedError(f"{file} holds only adapters, and no backbone: start from it with --init_from.")
     return weights
 

@@ -41,9 +41,7 @@ class ImageTower(nn.Module):
         super().__init__()
         self.model = model
         self.num_features = getattr(projection, "out_features", model.config.hidden_size)
-        self.resample = processor.get(
-            "resample", 3
-        )  # Pillow's number for the filter that it was trained with
+        self.resample = processor.get("resample", 3)  # Pillow's number for the filter that it learned with
         if projection is not None:
             self.joint, self.projection = True, projection
         for name, parameter in model.named_parameters():

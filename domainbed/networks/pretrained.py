@@ -35,7 +35,8 @@ class ResNet(Network, self_contained=True):
             self.restandardize = to_own_statistics(self.network, input_shape[0])
         if hparams.get("freeze_backbone"):
             self.network.requires_grad_(False)
-        _adapt(self, input_shape, backbone.name)
+        if hparams.get("lora_rank"):
+            add_adapters(self, input_shape, hparams, backbone.name)
         self.train()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -75,16 +76,6 @@ class ResNet(Network, self_contained=True):
             ) from error
 
 
-def _adapt(featurizer: "ResNet | DinoV2", input_shape: Sequence[int], backbone: str) -> None:
-    hparams = featurizer.hparams
-    if not hparams.get("lora_rank"):
-        return
-    for other in ("freeze_backbone", "vit_attn_tune"):
-        if hparams.get(other):
-            raise DomainBedError(f"lora_rank and {other} each say what is trained: set only one.")
-    add_adapters(featurizer, input_shape, hparams["lora_rank"], backbone)
-
-
 def _default_backbone(hparams: HParams) -> str:
     if hparams.get("resnet18"):
         return f"{TORCHVISION}resnet18"
@@ -122,7 +113,8 @@ class DinoV2(Network, self_contained=True):
         elif hparams.get("vit_attn_tune"):
             for name, parameter in self.network.named_parameters():
                 parameter.requires_grad_(".attn." in name)
-        _adapt(self, input_shape, backbone.name)
+        if hparams.get("lora_rank"):
+            add_adapters(self, input_shape, hparams, backbone.name)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = self._embed(x)

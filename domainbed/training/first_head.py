@@ -36,11 +36,12 @@ def start_head(
     algorithm: Any, training: Sequence[Split], data: Data, hparams: HParams, may_fit: bool
 ) -> None:
     """The algorithm's standardisation is already fitted. `may_fit` allows a pass over some thousands of images."""
-    is_needed, pool = isinstance(algorithm, ZeroShot), SplitPool(training)
+    is_needed = isinstance(algorithm, ZeroShot)
     from_text = is_needed or (hparams.get("text_head") and not isinstance(algorithm, Classical))
     fits = hparams.get("lora_rank") and may_fit
     if not (from_text or fits):
         return
+    pool = SplitPool(training)
     x = pool.inputs(torch.linspace(0, len(pool) - 1, _PROBES).long()).contiguous()
     algorithm.to(x.device)
     if from_text:
