@@ -2,11 +2,12 @@
 
     python sweeps/fit_study.py DSADS HAPT --estimate HAPT
 
-Targets that have a summary are skipped. `fit` trains on all the source examples, where other studies
+Trials that have a summary are skipped. `fit` trains on all the source examples, where other studies
 keep a fifth for validation, so the trees of its ensemble are summarised too, as a control.
 """
 
 import argparse
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -21,16 +22,18 @@ from domainbed.runs.folder import RunFolder
 STUDY = RESULTS / "fit.jsonl"
 
 
-def _fit(dataset: str, target: int, estimate: bool, flags: list[str]) -> list[Summary]:
+def _fit(dataset: str, target: int, trial: int, estimate: bool, flags: list[str]) -> list[Summary]:
     # One folder for all targets, since the folds of two targets that hold each other out are the same runs.
     work = Path("runs/fit", dataset)
     model = work.with_name(f"{dataset}_{target}.safetensors")
     command = [sys.executable, "-m", "domainbed", "fit", "--data_dir", "data", "--dataset", dataset, *flags]
-    command += ["--test_envs", str(target), "--work_dir", str(work), "--output", str(model)]
+    command += ["--test_envs", str(target), "--seed", str(trial)]
+    command += ["--work_dir", str(work), "--output", str(model)]
     subprocess.run(command + ["--skip_estimate"] * (not estimate), check=True)
 
     run = RunFolder(work / "fit" / f"{dataset}_test_envs_{target}")
-    ensemble = summarise(run, f"fit/{dataset}_target{target}")
+    name = f"{dataset}_target{target}_trial{trial}"
+    ensemble = summarise(run, f"fit/{name}")
     description = read_export(model)[1]
     # The run's record is of the likeliest class, and the model may answer by a threshold.
     (accuracy,) = description["fit"]["test_accuracies"].values()
@@ -38,8 +41,10 @@ def _fit(dataset: str, target: int, estimate: bool, flags: list[str]) -> list[Su
     if estimate:
         ensemble["curves"]["expected_accuracy"] = [round(description["expected_accuracy"], 5)]
     members = (RunFolder(work / member["folder"]) for member in run.manifest()["ensemble"]["members"])
-    summaries = (summarise(member, f"all_examples/{dataset}_target{target}") for member in members)
-    return [ensemble, *(each for each in summaries if each["args"]["algorithm"] == "SummaryTrees")]
+    summaries = (summarise(member, f"all_examples/{name}") for member in members)
+    found = [ensemble, *(each for each in summaries if each["args"]["algorithm"] == "SummaryTrees")]
+    # Tables pair rows by trial, and a fit's members have trial seeds of their own.
+    return [each | {"args": each["args"] | {"trial_seed": trial}} for each in found]
 
 
 def main() -> None:
@@ -48,15 +53,17 @@ def main() -> None:
     )
     parser.add_argument("datasets", nargs="+", metavar="NAME", help="in data/")
     parser.add_argument("--estimate", nargs="+", default=[], metavar="NAME", help="those to estimate on")
+    parser.add_argument("--n_trials", type=int, default=3, help="each is a --seed of `domainbed fit` (3)")
     parser.add_argument("--workers", help="as for `domainbed fit`")
     args = parser.parse_args()
     flags, commit = ["--workers", args.workers] if args.workers else [], current_commit()
     summaries = read_study(STUDY) if STUDY.exists() else []
     Path("runs/fit").mkdir(parents=True, exist_ok=True)
-    for dataset in args.datasets:
+    done = {summary["folder"] for summary in summaries}
+    for trial, dataset in itertools.product(range(args.n_trials), dict.fromkeys(args.datasets)):
         for target in range(len(find_dataset(dataset, "data").ENVIRONMENTS)):
-            if not any(summary["folder"] == f"fit/{dataset}_target{target}" for summary in summaries):
-                found = _fit(dataset, target, dataset in args.estimate, flags)
+            if f"fit/{dataset}_target{target}_trial{trial}" not in done:
+                found = _fit(dataset, target, trial, dataset in args.estimate, flags)
                 summaries += [summary | {"commit": commit} for summary in found]
                 write_study(STUDY, summaries)
 

@@ -61,10 +61,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
         metric: str | None = None,
         recall: float | str | None = None,
         class_weight: Mapping[Any, float] | str | None = None,
+        seed: int = 0,
     ) -> None:
         self.budget, self.steps, self.recipes, self.skip_estimate = budget, steps, recipes, skip_estimate
         self.channel_names, self.hparams, self.device, self.workers = channel_names, hparams, device, workers
         self.accept, self.metric, self.recall, self.class_weight = accept, metric, recall, class_weight
+        self.seed = seed
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -96,6 +98,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 work_dir=Path(folder, "runs"),
                 budget=parse_duration(self.budget, "budget"),
                 steps=self.steps,
+                seed=self.seed,
                 candidate_names=[self.recipes] if isinstance(self.recipes, str) else self.recipes or (),
                 skip_estimate=self.skip_estimate or groups is None,
                 metric=self.metric,

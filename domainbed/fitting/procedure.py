@@ -47,6 +47,7 @@ from domainbed.system.devices import pick_device
 from domainbed.system.seeds import seed_hash
 
 _VALIDATION_SHARE = 0.2  # of the examples, in the race
+_NETWORKS = 2  # trained in full. Two copies of one network are two trials, so each seed has that many
 _PROBE_STEPS = 11
 _UNTURNED = {"augment_rotation": 0.0}  # for data that is only measured, and may have no axes to turn
 _MODELS = "fit"  # the sub-folder, and the row of the tables, that holds each fold's ensemble
@@ -108,7 +109,7 @@ def fit(task: Task, started: float | None = None) -> tuple[Saved, dict[str, Any]
 
 def _plan(task: Task, workers: Workers, started: float) -> Plan:
     """A plan for a budget is stored, so that the same command resumes the same jobs."""
-    whole = Plan(task.candidates, 2, task.steps or FAMILIES[task.traits.kind].steps)
+    whole = Plan(task.candidates, _NETWORKS, task.steps or FAMILIES[task.traits.kind].steps)
     if task.budget is None:
         return whole
     data = task.dataset, task.data_identity
@@ -249,7 +250,8 @@ def _definition(task: Task, name: str, entry: _Entry, validates: bool) -> Defini
         unranked = {"selection_scores": "off", "val_metric": metric}
     options = {
         **{"datasets": [task.dataset], "algorithms": [candidate.algorithm], "test_envs": list(entry.fold)},
-        **{"n_hparams": 1, "n_trials": entry.copies, "steps": steps, "checkpoint_freq": steps},
+        **{"n_hparams": 1, "n_trials": entry.copies, "first_trial": _NETWORKS * task.seed},
+        **{"steps": steps, "checkpoint_freq": steps},
         **{"preset": candidate.preset, "hparams": hparams, "eval": "lean"},
         **{"data_dir": task.data_dir, "device": task.device, "plugins": task.plugins},
         "holdout_fraction": _VALIDATION_SHARE if validates else 0.0,

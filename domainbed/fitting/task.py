@@ -22,6 +22,7 @@ from domainbed.fitting.candidates import (
     Traits,
     candidates_for,
 )
+from domainbed.flags import Flag, whole
 from domainbed.hparams.resolving import dataset_traits
 from domainbed.hparams_registry import default_hparams
 from domainbed.plugins import load_plugins
@@ -37,6 +38,7 @@ Fold = tuple[int, ...]  # the environments that its runs hold out
 _MOST_FOLDS = 4
 _LEAST_TO_COMPARE = 16  # examples of each domain in a step
 _UNEVEN = 5  # the commonest class's size over the rarest's
+_SEED = Flag(0, "", **whole(0, 2**31))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,7 @@ class Task:
     test_envs: Sequence[int] = ()
     budget: float | None = None  # seconds
     steps: int | None = None
+    seed: int = 0
     candidate_names: Sequence[str] = ()
     skip_estimate: bool = False
     metric: str | None = None
@@ -61,6 +64,7 @@ class Task:
 
     def __post_init__(self) -> None:
         TrainConfig(data_dir=self.data_dir, steps=self.steps, test_envs=self.test_envs, device=self.device)
+        _SEED.checked("seed", self.seed)
         load_plugins(self.plugins)
         if not self.environments:
             raise DomainBedError(f"{self.dataset} must name its domains in ENVIRONMENTS.")

@@ -64,6 +64,7 @@ def _parser() -> Parser:
     )
     add("--recipes", nargs="+", default=(), metavar="NAME", help="try only these (all that suit the data)")
     add("--steps", type=int, help="of a full run (1,001; 1,501 for most sensor windows)")
+    add("--seed", type=int, default=0, help="another value gives other splits, first weights and batches (0)")
     add("--hparams", metavar="JSON", help="a JSON object of hyperparameters for every network")
     add("--device", default="auto", help=FLAGS["device"].help)
     add_plugins_flag(parser)
@@ -109,6 +110,7 @@ def main(argv: Argv) -> None:
                 "data_dir",
                 "dataset",
                 "steps",
+                "seed",
                 "skip_estimate",
                 "metric",
                 "recall",

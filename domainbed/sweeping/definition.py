@@ -38,6 +38,8 @@ class Definition:
         20, "hyperparameter seeds stop below this", **whole(1, 2**63), upstream=True)
     n_trials: int = flag(
         3, "repetitions, each with its own splits and draws", **whole(1, MAX_JOBS), upstream=True)
+    first_trial: int = flag(
+        0, "the first trial's seed, from which the others count up", **whole(0, 2**32))
     test_envs: list[int] | None = flag(
         None, "hold out just this set; `none` trains on every domain", many=True, metavar="N", upstream=True,
         parse=lambda given: None if given is None else parse_test_envs(given))
@@ -121,8 +123,8 @@ class Definition:
         """The flags of each job, in DomainBed's order and with its seeds."""
         n_points = self.n_points
         hparams_seeds = range(self.n_hparams_from * n_points, self.n_hparams * n_points)
-        cells = itertools.product(range(self.n_trials), self.datasets, self.algorithms)
-        for trial_seed, dataset, algorithm in cells:
+        trials = range(self.first_trial, self.first_trial + self.n_trials)
+        for trial_seed, dataset, algorithm in itertools.product(trials, self.datasets, self.algorithms):
             for envs, hparams_seed in itertools.product(self._held_out_sets(dataset), hparams_seeds):
                 yield {
                     **self.run,

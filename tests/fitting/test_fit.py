@@ -124,6 +124,7 @@ def test_the_estimate_comes_from_folds_that_never_saw_their_domain(tmp_path, cli
         (["--budget", "soon"], "--budget must be"),
         (["--test_envs", 0, 1, 2], "leaves no environment"),
         (["--steps", 0], "--steps must be"),
+        (["--seed", -1], "--seed must be"),
         (["--command_launcher", "dummy"], "its launcher must run them"),
         (["--output", "{}/T/dataset.json"], "own files"),
         (["--report", "{}/model.safetensors"], "need different names"),
@@ -133,6 +134,21 @@ def test_bad_input_is_refused_before_any_run(tmp_path, cli, flags, words):
     write(tmp_path, *table())
     assert words in cli(*fit_flags(tmp_path), *(str(word).format(tmp_path) for word in flags), status=2)
     assert not list(tmp_path.glob("model*"))
+
+
+def test_a_seed_repeats_its_model_and_shares_no_run_with_another(tmp_path, cli):
+    x, y, subjects = table()
+    write(tmp_path, x, y, subjects)
+
+    def fitted(seed, work_dir):
+        flags = ["--recipes", "mlp", "--skip_estimate", "--seed", seed, "--work_dir", tmp_path / work_dir]
+        cli(*fit_flags(tmp_path), *flags)
+        return domainbed.load(tmp_path / "model.safetensors").predict(x)
+
+    first, second = fitted(0, "both"), fitted(1, "both")
+    assert not first.equals(second) and second.equals(fitted(1, "alone"))
+    runs = [len(list(tmp_path.glob(f"{work_dir}/final_*/*/done"))) for work_dir in ("both", "alone")]
+    assert runs == [4, 2]  # the one network is trained twice
 
 
 def test_it_is_a_scikit_learn_classifier(tmp_path):

@@ -200,6 +200,14 @@ def test_jobs_are_counted_without_listing_them(held_out):
     assert definition.n_jobs() == len(list(definition.jobs()))
 
 
+def test_later_trials_are_the_jobs_that_a_longer_sweep_would_add(sweep):
+    def jobs(*flags):
+        return set(map(tuple, planned(sweep("launch", *toy_flags("ERM"), *flags, "--dry_run"))))
+
+    later = jobs("--first_trial", 3, "--n_trials", 2)
+    assert later == jobs("--n_trials", 5) - jobs("--n_trials", 3) != set()
+
+
 def test_upstreams_pairs_keep_an_algorithm_that_wants_two_sources(sweep):
     result = sweep("launch", *toy_flags("CORAL", held_out=()), "--dry_run")
     assert len(planned(result)) == 6 and result.err.count("CORAL needs 2 source domains") == 1
