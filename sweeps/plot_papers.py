@@ -25,17 +25,18 @@ PUBLISHED_ABLATION = {
 PUBLISHED_MODES = {"w-w": 87.3, "b-w": 86.2, "w-s": 87.6, "b-s": 88.1}
 
 
-def _accuracies(study: Path, selection: str, **wanted: object) -> list[float]:
-    """In percent, for each target and trial."""
-    runs = results_frame(study, selection=selection, test_split="all")
-    return list(100 * runs.loc[(runs[list(wanted)] == pd.Series(wanted)).all(axis=1), "test_acc"])
+def _runs(study: Path, dataset: str, algorithm: str, variant: str, selection: str) -> pd.DataFrame:
+    """The chosen checkpoint of each target and trial."""
+    return results_frame(
+        study, selection=selection, test_split="all", datasets=dataset, algorithms=algorithm, variants=variant
+    )
 
 
 def _first_trial(
     study: Path, variant: str, algorithm: str = "ParetoDANN", selection: str = "mixup"
 ) -> list[float]:
-    """On DSADS. The paper's own setting has more trials than those that it is compared with."""
-    return _accuracies(study, selection, dataset="DSADS", algorithm=algorithm, variant=variant, trial_seed=0)
+    """On DSADS, in percent. The paper's own setting has more trials than those that it is compared with."""
+    return list(100 * _runs(study, "DSADS", algorithm, variant, selection).query("trial_seed == 0").test_acc)
 
 
 def _means(axes: Axes, ours: Mapping[str, list[float]], published: Mapping[str, float]) -> None:
@@ -61,7 +62,7 @@ def lu_ablation(figure: Figure, study: Path) -> None:
     }
     for axes, (dataset, published) in zip(figure.subplots(1, 2), PUBLISHED_ABLATION.items()):
         ours = {
-            label: _accuracies(study, selection, dataset=dataset, algorithm=algorithm, variant="paper")
+            label: list(100 * _runs(study, dataset, algorithm, "paper", selection).test_acc)
             for label, (algorithm, selection) in rows.items()
         }
         _means(axes, ours, published)

@@ -12,7 +12,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from domainbed.results import results_frame
-from domainbed.results.records import read_study, write_study
+from domainbed.results.records import read_study
 from tests.support import REPOSITORY
 
 STUDY = """
@@ -109,19 +109,15 @@ def test_the_manuals_table_of_fit_is_what_its_benchmark_prints():
 
 
 @pytest.mark.parametrize(
-    ("study", "variants", "means"),
+    ("study", "means"),
     [
-        ("lu_ablation", ["paper"], [83.7, 83.8, 82.7, 83.0]),
-        ("lu_modes", ["paper", "b-s"], [83.0] * 2),
-        ("lu_alpha", ["paper", "alpha10"], [83.0] * 2),
+        ("lu_ablation", [83.7, 83.8, 82.7, 83.0]),
+        ("lu_modes", [83.0, 83.0, 85.6, 81.1]),
+        ("lu_alpha", [83.9, 83.0, 80.6, 80.8, 82.8]),
     ],
 )
-def test_the_papers_figures_draw_the_tables_means(tmp_path, study, variants, means):
-    runs = read_study(REPOSITORY / "sweeps/results/lu_sensors.jsonl")
-    runs = [run for run in runs if "DANN" in run["args"]["algorithm"] and run["folder"].startswith("paper")]
-    runs = [run for run in runs if run["args"]["dataset"] == "DSADS" and not run["args"]["trial_seed"]]
-    copies = (run | {"folder": run["folder"].replace("paper", name)} for name in variants for run in runs)
-    write_study(tmp_path / "study.jsonl", copies)
-    runpy.run_path(REPOSITORY / "sweeps/plot_papers.py")[study](figure := Figure(), tmp_path / "study.jsonl")
+def test_the_papers_figures_draw_the_tables_means(study, means):
+    draw = runpy.run_path(REPOSITORY / "sweeps/plot_papers.py")[study]
+    draw(figure := Figure(), REPOSITORY / "sweeps/results/lu_sensors.jsonl")
     drawn = [line.get_ydata()[0] for line in figure.axes[0].lines if line.get_marker() == "o"]
     assert drawn == pytest.approx(means, abs=0.06)

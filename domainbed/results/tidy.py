@@ -72,6 +72,9 @@ def results_frame(
     by_source: bool = False,
     include: str | Sequence[str] = (),
     complete_only: bool = False,
+    datasets: str | Sequence[str] = (),
+    algorithms: str | Sequence[str] = (),
+    variants: str | Sequence[str] = (),
     rows: str | Sequence[str] = (),
     compete: str | Sequence[str] = (),
 ) -> pd.DataFrame:
@@ -84,6 +87,9 @@ def results_frame(
         by_source=by_source,
         include=_listed(include),
         complete_only=complete_only,
+        datasets=_listed(datasets),
+        algorithms=_listed(algorithms),
+        variants=_listed(variants),
         rows=_listed(rows),
         compete=_listed(compete),
     )
