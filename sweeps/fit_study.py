@@ -59,10 +59,9 @@ def main() -> None:
     flags, commit = ["--workers", args.workers] if args.workers else [], current_commit()
     summaries = read_study(STUDY) if STUDY.exists() else []
     Path("runs/fit").mkdir(parents=True, exist_ok=True)
-    done = {summary["folder"] for summary in summaries}
-    for trial, dataset in itertools.product(range(args.n_trials), dict.fromkeys(args.datasets)):
+    for trial, dataset in itertools.product(range(args.n_trials), args.datasets):
         for target in range(len(find_dataset(dataset, "data").ENVIRONMENTS)):
-            if f"fit/{dataset}_target{target}_trial{trial}" not in done:
+            if not any(each["folder"] == f"fit/{dataset}_target{target}_trial{trial}" for each in summaries):
                 found = _fit(dataset, target, trial, dataset in args.estimate, flags)
                 summaries += [summary | {"commit": commit} for summary in found]
                 write_study(STUDY, summaries)

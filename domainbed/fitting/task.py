@@ -22,7 +22,7 @@ from domainbed.fitting.candidates import (
     Traits,
     candidates_for,
 )
-from domainbed.flags import Flag, whole
+from domainbed.flags import check_fields, flag, whole
 from domainbed.hparams.resolving import dataset_traits
 from domainbed.hparams_registry import default_hparams
 from domainbed.plugins import load_plugins
@@ -38,7 +38,6 @@ Fold = tuple[int, ...]  # the environments that its runs hold out
 _MOST_FOLDS = 4
 _LEAST_TO_COMPARE = 16  # examples of each domain in a step
 _UNEVEN = 5  # the commonest class's size over the rarest's
-_SEED = Flag(0, "", **whole(0, 2**31))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +50,7 @@ class Task:
     test_envs: Sequence[int] = ()
     budget: float | None = None  # seconds
     steps: int | None = None
-    seed: int = 0
+    seed: int = flag(0, "seeds the splits, first weights and batches", **whole(0, 2**31))
     candidate_names: Sequence[str] = ()
     skip_estimate: bool = False
     metric: str | None = None
@@ -64,7 +63,7 @@ class Task:
 
     def __post_init__(self) -> None:
         TrainConfig(data_dir=self.data_dir, steps=self.steps, test_envs=self.test_envs, device=self.device)
-        _SEED.checked("seed", self.seed)
+        check_fields(self)
         load_plugins(self.plugins)
         if not self.environments:
             raise DomainBedError(f"{self.dataset} must name its domains in ENVIRONMENTS.")
