@@ -220,7 +220,7 @@ class Settings:
         None, "the Ray cluster to use (a new instance on this machine)")
     halving: str | bool = flag(
         False, "stop poor draws early, by this selection method (mixup_adversarial if it is recorded, else iid); "
-        "`off` overrides a sweep file", bare="auto", metavar="METHOD")
+        "`off` carries stopped draws on", bare="auto", metavar="METHOD")
     # fmt: on
 
     def __post_init__(self) -> None:

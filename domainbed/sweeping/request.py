@@ -61,8 +61,6 @@ def resolve(command: str, flags: Options, file: SweepFile | None) -> Request:
         definitions = _amended(_of_variants(remembered, wanted), flags, may_add=False)
     check_size(definitions)
     earlier = Settings() if stands_alone and command == "launch" else sweep.settings()
-    if command == "launch":  # which carries the stopped draws on, unless it is told to halve
-        earlier = dataclasses.replace(earlier, halving=False)
     return Request(
         sweep,
         definitions,

@@ -48,10 +48,18 @@ def test_survivors_and_carried_on_draws_are_the_runs_of_a_full_search(sweep):
     assert "Nothing to delete" in sweep("delete_incomplete", "--output_dir", "out").out
     assert "3 stopped" in sweep("status", "--output_dir", "out").out
     assert states() == ["done", "stopped", "stopped", "stopped"]
+    assert "Nothing to launch" in sweep("launch", "--output_dir", "out").out
 
-    assert sweep("launch", "--output_dir", "out", "--skip_confirmation").code == 0
+    assert sweep("launch", "--output_dir", "out", "--halving", "off", "--skip_confirmation").code == 0
     assert states() == ["done"] * 4
     assert all(outcome(halved[seed]) == outcome(full[seed]) for seed in full)
+
+
+def test_an_algorithm_that_is_added_to_a_halved_sweep_is_halved_too(sweep):
+    flags = [*toy_flags("ERM", held_out=("--test_envs", "0")), "--steps", "11", "--checkpoint_freq", "2"]
+    assert sweep("launch", *flags, "--search", '{"lr": [0.001, 0.02]}', "--halving").code == 0
+    assert sweep("launch", "--output_dir", "out", "--algorithms", "CORAL", "--skip_confirmation").code == 0
+    assert states() == ["done", "done", "stopped", "stopped"]
 
 
 def test_a_users_queue_is_given_one_round_at_a_time(sweep, monkeypatch):
