@@ -43,6 +43,7 @@ class Member:
 
     run: RunInfo
     record: Record
+    method: Method
     score: float
 
     @property
@@ -145,7 +146,9 @@ def _ranked(sweep: Sweep, runs: Iterable[RunInfo], methods: Sequence[Method], la
 
 def _best(run: RunInfo, records: Sequence[Record], method: Method) -> Member | None:
     scored = (
-        Member(run, record, score) for record in records if (score := score_of(method, record)) is not None
+        Member(run, record, method, score)
+        for record in records
+        if (score := score_of(method, record)) is not None
     )
     return max(scored, key=lambda member: member.score, default=None)
 
@@ -182,7 +185,8 @@ class Maker:
                 loaded.publish(
                     self._combined(members, loaded), folder.path, cell.algorithm or "Ensemble", account
                 )
-            yield f"{cell}: {len(account['members'])} of {len(cell.members)} runs"
+            ranking = cell.members[0].method.KEY
+            yield f"{cell}: {len(account['members'])} of {len(cell.members)} runs, ranked by {ranking}"
 
     def _check(self, cells: Sequence[Cell]) -> None:
         compared = set()

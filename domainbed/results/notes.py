@@ -146,8 +146,13 @@ def _mismatched_methods(collection: Collection) -> Iterator[str]:
     for method in collection.options.methods():
         if method not in (*collection.methods, *BUILT_IN.values()) and not is_recorded(method, keys):
             yield f"{method.__name__} has no tables, as no record has its RECORD_KEY {method.RECORD_KEY!r}."
-        elif method.RECORD_KEY in newer and not all(run.lacks for run in collection.counting):
-            yield f"some runs lack {method.RECORD_KEY}, so {method.KEY} ranks all of them by its earlier score."
+        elif method.RECORD_KEY in newer and method in collection.methods:
+            lacking = [run for run in collection.sweep.runs if run.lacks]
+            yield (
+                f"{method.RECORD_KEY} is missing from {counted(len(lacking), 'run')}, such as "
+                f"{lacking[0].folder}, so {method.KEY} ranks every run by its earlier score, which chooses "
+                "badly: use --selection extrapolated or iid."
+            )
 
 
 def _unused_runs(collection: Collection) -> Iterator[str]:

@@ -60,7 +60,7 @@ def probabilities(path, x):
 
 def test_an_ensemble_is_a_row_and_exports_as_one_file(sweep, cli, tmp_path):
     flags = ["ensemble", "--input_dir", sweep, "--members", "all", "--selection", "iid"]
-    assert "ERM on D, test_envs 0, trial 0: 3 of 3 runs" in cli(*flags)
+    assert "ERM on D, test_envs 0, trial 0: 3 of 3 runs, ranked by iid" in cli(*flags)
     x, y = examples(sweep, 0)
     expected = sum(probabilities(run / "model_best_iid.pkl", x) for run in sweep.glob("run?")) / 3
     results = results_frame(sweep, selection="iid", test_split="all").set_index("row")

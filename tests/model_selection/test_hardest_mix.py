@@ -43,6 +43,14 @@ def test_while_any_run_lacks_the_score_all_compete_on_the_earlier_one(tmp_path, 
     assert add("ERM", 1, hardest_mix_score=0.8, mixup_adv_score=0.2) == {"ERM": 0.9}
     assert "hardest_mix_score" not in capsys.readouterr().err
     assert add("CORAL", 0, mixup_adv_score=0.3) == {"ERM": 0.2, "CORAL": 0.3}
-    assert "hardest_mix_score" in capsys.readouterr().err
+    assert "hardest_mix_score is missing from 1 run," in capsys.readouterr().err
     assert add("ERM", 2, mixup_adv_score=0.4) == {"ERM": 0.4, "CORAL": 0.3}
     assert find_choice(tmp_path, "Debug28", "ERM", 0, selection="mixup_adversarial").hparams_seed == 2
+
+
+def test_a_sweep_that_has_only_the_earlier_score_says_so(tmp_path, capsys):
+    write_run(tmp_path, [record(1, [(0.5, 0.5)] * 3, extra={"mixup_adv_score": 0.3})])
+    results_frame(tmp_path, selection="iid")
+    assert "earlier score" not in capsys.readouterr().err
+    assert results_frame(tmp_path, selection="mixup_adversarial").val_acc.tolist() == [0.3]
+    assert "earlier score" in capsys.readouterr().err
