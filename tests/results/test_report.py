@@ -77,7 +77,7 @@ def test_differences_and_hindsight_by_hand(tmp_path, show):
     assert up == ["Up", "+5.0", "", "+2.5 to +7.5", "3 of 3", "better"]  # 5 ± 4.303 × 1 / √3
     assert (unsure[-1], down[-1]) == ("within noise", "worse")
     assert visible_rows(page, ".selection")[0][3:] == ["10.0", "", "unknown: all tie", "0.50", "12"]
-    assert "hindsight" in page.inner_text(".selection h2") and "X for 1, 2" in page.inner_text("#missing")
+    assert "hindsight" in page.inner_text(".selection h2") and "holds out 1, 2" in page.inner_text("#missing")
 
 
 def test_trial_means_that_agree_by_chance_are_not_called_worse(tmp_path, show):
@@ -101,7 +101,7 @@ def test_gaps_come_first_and_notes_are_never_cut_off(tmp_path, show):
     for seed in range(10):
         flat_run(tmp_path, 0.5, hparams_seed=seed, done=False)
     page = show(tmp_path)
-    assert page.inner_text("#missing").index("X for 1, 2") < page.inner_text("#missing").index(
+    assert page.inner_text("#missing").index("holds out 1, 2") < page.inner_text("#missing").index(
         "is unfinished"
     )
     page.get_by_text("more notes").click()
@@ -165,7 +165,8 @@ def test_a_running_sweep_of_several_datasets(tmp_path, show):
     assert "Simulated data: SimulatedWearable" in page.inner_text("header")
     assert "torn last line" in page.inner_text("#missing") and "1 run unfinished" in page.inner_text(".facts")
     page.select_option("#sheet", "Averages")
-    assert visible_rows(page, ".accuracy")[0][:4] == ["ERM", "X", "X", "X"]  # each has one target of several
+    assert visible_rows(page, ".accuracy")[0][:4] == ["ERM", "25.0", "75.0", "50.0"]
+    assert "Debug28 on 0" in page.inner_text(".accuracy thead:visible")  # each has one target of several
 
 
 def test_variants_compete_and_are_counted(tmp_path, show):

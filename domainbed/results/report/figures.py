@@ -180,9 +180,7 @@ def _hyperparameters(training: Training, dataset: Dataset, on_target: bool) -> P
         for env in envs:
             own = [point.test_env == env for point in points]
             axes.plot(*places[:, own], color=colour(env), **style)
-    caption = (
-        f"A mark for each run of each trial, at the checkpoint that {training.featured.KEY} picks in it. "
-    )
+    caption = f"A mark for each run that counts, at the checkpoint that {training.featured.KEY} picks in it. "
     if on_target:
         caption += "This is hindsight: settings read off it are tuned on the target."
     else:
