@@ -95,6 +95,8 @@ class HParam:
             return None if isinstance(value, str) else "a string"
         if not isinstance(self.default, int | float):
             return None
+        if isinstance(value, list):
+            return "one number (a grid of them goes in --search)"
         if isinstance(value, bool) or not isinstance(value, int | float) or not -math.inf < value < math.inf:
             return "a finite number, without quotes"
         if abs(value) > LARGEST_NUMBER:

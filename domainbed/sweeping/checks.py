@@ -9,10 +9,11 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from domainbed import catalog
-from domainbed.errors import DomainBedError
+from domainbed.errors import DomainBedError, warn_once
 from domainbed.hparams.declaring import parse_hparams
 from domainbed.hparams.search import parse_search
 from domainbed.plugins import load_plugins
+from domainbed.registry import REGISTRIES, is_built_in
 from domainbed.runs.config import TrainConfig, check_test_envs
 from domainbed.runs.folder import DONE, RECORDS
 from domainbed.runs.staleness import Staleness
@@ -104,7 +105,16 @@ def _resolve(configs: Sequence[TrainConfig], halves: bool) -> None:
     from domainbed.training.resolving import resolve_config
 
     for config in configs:
-        dataset = resolve_config(config).dataset_class
+        resolved = resolve_config(config)
+        dataset = resolved.dataset_class
+        if (
+            idle := _others_hparams(config, resolved.algorithm_class, dataset)
+            & parse_search(config.search).grid.keys()
+        ):
+            warn_once(
+                f"{config.algorithm} has no {min(idle)}, so it trains alike at each of that grid's values. "
+                "To spare that, give the grid to a variant."
+            )
         steps = config.steps or int(getattr(dataset, "N_STEPS", 5001))
         if halves and (config.checkpoint_freq or int(getattr(dataset, "CHECKPOINT_FREQ", 100))) >= steps - 1:
             raise DomainBedError(
@@ -115,6 +125,19 @@ def _resolve(configs: Sequence[TrainConfig], halves: bool) -> None:
             hparams = parse_hparams(config.hparams) | sample
             # Without the job's folder, where a run that has begun would be spared some checks.
             resolve_config(dataclasses.replace(config, hparams=hparams, output_dir=os.devnull))
+
+
+def _others_hparams(config: TrainConfig, algorithm: type, dataset: type) -> set[str]:
+    """Those that only other algorithms have. A user's class may read what it never declares."""
+    from domainbed.hparams.resolving import dataset_traits, declared_hparams, names_declared_by
+
+    traits = dataset_traits(config.dataset, dataset)
+    own = names_declared_by([], traits) | declared_hparams(algorithm, traits).keys()
+    return (
+        names_declared_by(REGISTRIES["algorithm"].classes(), traits) - own
+        if is_built_in(algorithm)
+        else set()
+    )
 
 
 def check_starts(jobs: Sequence[PlannedJob]) -> None:

@@ -101,3 +101,9 @@ def test_a_bad_search_is_refused_before_any_job(sweep, lines, cause):
         "launch", "bad.toml", "--datasets", "SimulatedWearable", "--algorithms", "ERM", "--output_dir", "out"
     )
     assert (refused.code, cause in refused.err, Path("out").exists()) == (2, True, False)
+
+
+def test_a_grid_that_one_algorithm_cannot_use_is_pointed_out(sweep):
+    flags = ["--datasets", "SimulatedWearable", "--algorithms", "ERM", "CORAL", "--output_dir", "out"]
+    planned = sweep("launch", *flags, "--search", '{"mmd_gamma": [0.1, 1], "lr": [0.1, 1]}', "--dry_run")
+    assert planned.code == 0 and "ERM has no mmd_gamma" in planned.err and "CORAL" not in planned.err

@@ -37,6 +37,7 @@ def run(tmp_path, toy_plugin, capsys, monkeypatch):
         ("--dataset pacs", "Did you mean PACS?"),
         ("""--hparams '{"class_balanced": "false"}'""", "true or false, without quotes"),
         ("""--hparams '{"lr": "0.1"}'""", "a finite number"),
+        ("""--hparams '{"lr": [0.1, 1]}'""", "--search"),
         ("""--hparams '{"lr": -1}'""", "at least 0"),
         ("""--hparams '{"adam_beta1": 1}'""", "below 1"),
         ("""--hparams '{"batch_size": 2.5}'""", "a whole number"),
