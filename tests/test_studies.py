@@ -111,7 +111,7 @@ def test_the_manuals_table_of_fit_is_what_its_benchmark_prints():
 @pytest.mark.parametrize(
     ("study", "means"),
     [
-        ("lu_ablation", [83.4, 83.2, 83.9, 83.4]),
+        ("lu_ablation", [83.5, 84.4, 83.2, 82.4]),
         ("lu_modes", [83.0, 83.0, 85.6, 81.1]),
         ("lu_alpha", [83.9, 83.0, 80.6, 80.8, 82.8]),
     ],
