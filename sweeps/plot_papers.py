@@ -117,8 +117,8 @@ def main() -> None:
         figure.legend(
             entries.values(), entries, loc="outside lower center", ncols=len(entries), frameon=False
         )
-        figure.savefig(SWEEPS.parent / (picture := f"docs/{name}.png"), dpi=130)
-    print(f"Wrote {picture}")
+        figure.savefig(SWEEPS.parent / f"docs/{name}.png", dpi=130)
+    print(f"Wrote docs/{name}.png")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Write a sweep's tables, comparisons and figures as one HTML file that needs no network."""
 
-import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -28,7 +27,7 @@ def main(argv: Argv) -> None:
     add_selection_flags(parser)
     add_table_flags(parser)
     flags = parser.parse(argv)
-    options = dataclasses.replace(reading_options(flags), own_layout=True)
+    options = reading_options(flags, own_layout=True)
     sweep = Sweep.open(flags.input_dir)
     output = flags.output or sweep.folder or Path()
     if output.is_dir():

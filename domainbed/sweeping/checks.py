@@ -107,10 +107,7 @@ def _resolve(configs: Sequence[TrainConfig], halves: bool) -> None:
     for config in configs:
         resolved = resolve_config(config)
         dataset = resolved.dataset_class
-        if (
-            idle := _others_hparams(config, resolved.algorithm_class, dataset)
-            & parse_search(config.search).grid.keys()
-        ):
+        if idle := _idle_in_grid(config, resolved.algorithm_class, dataset):
             warn_once(
                 f"{config.algorithm} has no {min(idle)}, so it trains alike at each of that grid's values. "
                 "To spare that, give the grid to a variant."
@@ -127,17 +124,16 @@ def _resolve(configs: Sequence[TrainConfig], halves: bool) -> None:
             resolve_config(dataclasses.replace(config, hparams=hparams, output_dir=os.devnull))
 
 
-def _others_hparams(config: TrainConfig, algorithm: type, dataset: type) -> set[str]:
-    """Those that only other algorithms have. A user's class may read what it never declares."""
+def _idle_in_grid(config: TrainConfig, algorithm: type, dataset: type) -> set[str]:
+    """The grid's hyperparameters that only other algorithms have."""
     from domainbed.hparams.resolving import dataset_traits, declared_hparams, names_declared_by
 
+    grid = parse_search(config.search).grid
+    if not grid or not is_built_in(algorithm):  # a user's class may read what it never declares
+        return set()
     traits = dataset_traits(config.dataset, dataset)
     own = names_declared_by([], traits) | declared_hparams(algorithm, traits).keys()
-    return (
-        names_declared_by(REGISTRIES["algorithm"].classes(), traits) - own
-        if is_built_in(algorithm)
-        else set()
-    )
+    return (names_declared_by(REGISTRIES["algorithm"].classes(), traits) - own) & grid.keys()
 
 
 def check_starts(jobs: Sequence[PlannedJob]) -> None:
