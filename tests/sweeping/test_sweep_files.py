@@ -1,11 +1,14 @@
+import itertools
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from domainbed import TrainConfig, catalog
+from domainbed.__main__ import main
 from domainbed.datasets.store import StoreWriter
 from domainbed.sweeping.definition import Definition
 from domainbed.sweeping.sweep_file import read_sweep_file
@@ -57,11 +60,16 @@ def data(tmp_path_factory):
             for environment in environments:
                 writer.add(environment, np.ones((2, 32, 3), np.float32), ["a", "b"], 0)
             writer.finish()
-    for name in ("PACS_DINOv2", "PACS_ResNet18", "PACS_SigLIP", "Fifth", "Fifth_DINOv2", "Heart", "GasDrift"):
+    for name in ("PACS_DINOv2", "PACS_ResNet18", "PACS_SigLIP", "Fifth_DINOv2", "Heart", "GasDrift"):
         with StoreWriter(folder / name, "features") as writer:
             for environment in "ACPS":
                 writer.add(environment, np.ones((2, 8)), ["a", "b"])
             writer.finish()
+    pictures = tmp_path_factory.mktemp("pictures")
+    for shade, (environment, label) in enumerate(itertools.product("ACPS", "ab")):
+        (pictures / environment / label).mkdir(parents=True)
+        Image.new("RGB", (8, 8), (30 * shade, 0, 0)).save(pictures / environment / label / "0.png")
+    assert not main(["prepare", str(pictures), "--data_dir", str(folder), "--name", "Fifth"])
     return folder
 
 
